@@ -1,0 +1,51 @@
+"""The entry points that need several layers at once."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from gradir import onnx
+from gradir.files import PathLike
+from gradir.ir import Graph
+from gradir.passes import pipeline
+from gradir.passes.report import Report
+from gradir.runtime import Session
+from gradir.runtime.devices import choose_target
+
+
+def optimize(
+    graph: Graph,
+    *,
+    device: str = "auto",
+    atrous: str = "auto",
+    sizes: Mapping[str, int] | None = None,
+    report: Report | None = None,
+) -> Graph:
+    """The same function, rewritten to run fast on `device`, which this machine need not have.
+
+    `atrous` is "auto", "space-to-batch" or "dilated". `sizes` fixes named sizes; the others stay
+    dynamic, and are assumed to be typical. `report` is filled with what each pass did.
+    """
+    options = pipeline.Options(target=choose_target(device), atrous=atrous, report=report)
+    return pipeline.optimize(pipeline.fix_sizes(graph, sizes), options)
+
+
+def compile(
+    graph: Graph,
+    *,
+    device: str = "auto",
+    atrous: str = "auto",
+    sizes: Mapping[str, int] | None = None,
+    report: Report | None = None,
+    threads: int | None = None,
+) -> Session:
+    """A session that optimises `graph` for the shapes that it is fed, and runs it.
+
+    `device` is "auto", "cpu", "cuda" or "cuda:N". The other options are those of `optimize`.
+    """
+    return Session(graph, device=device, atrous=atrous, sizes=sizes, report=report, threads=threads)
+
+
+def save(graph: Graph, path: PathLike, *, device: str = "auto") -> None:
+    """Write `graph` as ONNX, unoptimised. A training step's state goes into a file beside it."""
+    onnx.save(graph, path, choose_target(device))

@@ -1,0 +1,4 @@
+"""Symbolic differentiation: the reverse sweep, and what builds on it."""
+
+from gradir.autodiff.reverse import gradients
+from gradir.autodiff.sweep import Sweep, pull_back

@@ -1,0 +1,181 @@
+"""The reverse sweep. It sums fan-out, undoes broadcasting and carries origins for the rules."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
+from functools import reduce
+from operator import add, or_
+
+from gradir import ops
+from gradir.ir import (
+    Composite,
+    Masked,
+    Node,
+    Role,
+    Tensor,
+    derived_from,
+    register_gradient,
+    upstream,
+)
+from gradir.ir.effects import Effect
+from gradir.ir.errors import GradientError, ShapeError, UnimplementedGradientError
+from gradir.ir.leaves import placeholder
+from gradir.ir.registry import Contribution, gradient_rule
+from gradir.ir.rewrite import substitute_tensors
+from gradir.ops.elementwise import Elementwise, Not, StopGradient
+
+
+def pull_back(seeds: Iterable[tuple[Tensor, Tensor]], xs: Sequence[Tensor]) -> list[Tensor | None]:
+    """For pairs (y, cotangent), the gradient of the sum of y * cotangent by each x, or None."""
+    return Sweep(seeds, xs).run()
+
+
+class Sweep:
+    """One pass from the seeds back to `xs`. Only nodes that lie between them are visited."""
+
+    def __init__(self, seeds: Iterable[tuple[Tensor, Tensor]], xs: Sequence[Tensor]) -> None:
+        self.xs = xs
+        self.pending: dict[Tensor, list[Tensor | Masked]] = defaultdict(list)
+        for y, cotangent in seeds:
+            self.pending[y].append(cotangent)
+        self.nodes = upstream(self.pending)
+        self.active = _depending_on(xs, self.nodes)
+
+    def run(self) -> list[Tensor | None]:
+        found: dict[Tensor, Tensor | None] = dict.fromkeys(self.xs)
+        missing: list[Node] = []
+        for node in reversed(self.nodes):
+            if not any(y in self.pending for y in node.outputs):
+                continue
+            with derived_from(node.origin.as_role(Role.GRADIENT)):
+                totals = [self.total(self.pending.pop(y, [])) for y in node.outputs]
+                for y, total in zip(node.outputs, totals, strict=True):
+                    if y in found and total is not None:
+                        found[y] = _apply_mask(total)
+                if not any(operand in self.active for operand in node.inputs):
+                    continue
+                if gradient_rule(type(node.op)):
+                    self.propagate(node, totals)
+                else:
+                    missing.append(node)
+                    self._pretend_to_propagate(node)
+        if missing:
+            raise _unimplemented(missing[::-1])
+        return [found[x] for x in self.xs]
+
+    def total(self, parts: Sequence[Tensor | Masked]) -> Contribution:
+        """The sum of a tensor's gradients from all its consumers."""
+        if len(parts) < 2:
+            return parts[0] if parts else None
+        total: Tensor = reduce(add, map(_apply_mask, parts))
+        masks = [part.mask for part in parts if isinstance(part, Masked)]
+        has_opposites = any(isinstance(m.op, Not) and m.inputs[0] in masks for m in masks)
+        if len(masks) < len(parts) or has_opposites:
+            return total
+        return Masked(total, reduce(or_, dict.fromkeys(masks)))
+
+    def propagate(self, node: Node, totals: Sequence[Contribution]) -> None:
+        """Hand the gradients of a node's results on to its operands."""
+        mask = None
+        if isinstance(node.op, Elementwise) and isinstance(totals[0], Masked):
+            mask, totals = totals[0].mask, [totals[0].value]
+        parts = self.apply_rule(node, [None if t is None else _apply_mask(t) for t in totals])
+        for operand, part in zip(node.inputs, parts, strict=True):
+            if part is not None and operand in self.active:
+                self.pending[operand].append(_fit(_add_mask(part, mask), operand, node))
+
+    def apply_rule(self, node: Node, gradients: Sequence[Tensor | None]) -> Sequence[Contribution]:
+        rule = gradient_rule(type(node.op))
+        assert rule is not None
+        g, y = (
+            (gradients[0], node.outputs[0])
+            if len(gradients) == 1
+            else (tuple(gradients), node.outputs)
+        )
+        wanted = tuple(operand in self.active for operand in node.inputs)
+        parts = rule.build(
+            node.op, g, y, *node.inputs, **({"wanted": wanted} if rule.takes_wanted else {})
+        )
+        if not isinstance(parts, tuple | list) or len(parts) != len(node.inputs):
+            raise GradientError(
+                f"the gradient rule of {node.op.kind} must return a tuple of {len(node.inputs)}",
+                origin=node.origin,
+            )
+        return parts
+
+    def _pretend_to_propagate(self, node: Node) -> None:
+        """Carry on past an op without a rule, so that one error can list them all."""
+        for operand in node.inputs:
+            if operand in self.active:
+                self.pending[operand].append(ops.zeros_like(operand))
+
+
+@register_gradient(Composite)
+def _composite_gradient(
+    op: Composite, g: Tensor, y: Tensor, *operands: Tensor, wanted: Sequence[bool]
+) -> list[Tensor | None]:
+    return pull_back_through(op.expand, operands, g, wanted)
+
+
+def pull_back_through(
+    build: Callable[..., Tensor], operands: Sequence[Tensor], g: Tensor, wanted: Sequence[bool]
+) -> list[Tensor | None]:
+    """The partial gradients of `build(*operands)`, even if operands repeat or feed each other."""
+    stand_ins = [placeholder(operand.type) for operand in operands]
+    xs = [x for x, is_wanted in zip(stand_ins, wanted, strict=True) if is_wanted]
+    found = {
+        x: dx
+        for x, dx in zip(xs, pull_back([(build(*stand_ins), g)], xs), strict=True)
+        if dx is not None
+    }
+    actual = {g: g, **dict(zip(stand_ins, operands, strict=True))}
+    gradients = dict(zip(found, substitute_tensors(list(found.values()), actual), strict=True))
+    return [gradients.get(x) for x in stand_ins]
+
+
+def _depending_on(xs: Collection[Tensor], nodes: Sequence[Node]) -> set[Tensor]:
+    """`xs` and the float tensors through which a gradient can flow back to them."""
+    active = set(xs)
+    for node in nodes:
+        operands = node.inputs[:1] if isinstance(node.op, Effect) else node.inputs
+        if not isinstance(node.op, StopGradient) and any(x in active for x in operands):
+            active.update(y for y in node.outputs if y.type.is_float)
+    return active
+
+
+def _apply_mask(part: Tensor | Masked) -> Tensor:
+    if not isinstance(part, Masked):
+        return part
+    if isinstance(part.mask.op, Not):
+        return ops.where(part.mask.inputs[0], 0, part.value)
+    return ops.where(part.mask, part.value, 0)
+
+
+def _add_mask(part: Tensor | Masked, mask: Tensor | None) -> Tensor | Masked:
+    if mask is None:
+        return part
+    return Masked(part.value, part.mask & mask) if isinstance(part, Masked) else Masked(part, mask)
+
+
+def _fit(part: Tensor | Masked, operand: Tensor, node: Node) -> Tensor | Masked:
+    """Undo broadcasting, so that the gradient has its operand's type."""
+    value = part.value if isinstance(part, Masked) else part
+    if value.type == operand.type:
+        return part
+    if value.dtype == operand.dtype:
+        with suppress(ShapeError):
+            return ops.sum_to(_apply_mask(part), operand.shape)
+    raise GradientError(
+        f"the gradient rule of {node.op.kind} gave {value.type} for an operand {operand.type}",
+        origin=node.origin,
+    )
+
+
+def _unimplemented(nodes: Sequence[Node]) -> UnimplementedGradientError:
+    places = [f"\n  {n.op.kind}, which gives {n.outputs[0].describe()}, {n.origin}" for n in nodes]
+    return UnimplementedGradientError(
+        "no gradient is registered for these ops on the gradient's path:" + "".join(places),
+        hint="register one with gr.register_gradient, or cut the path with gr.stop_gradient",
+    )

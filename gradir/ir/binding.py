@@ -1,0 +1,85 @@
+"""Checks the user's arrays against a graph's inputs, and reads the named sizes off them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from gradir.ir.dims import Symbolic, substitute
+from gradir.ir.errors import FeedError, suggest
+from gradir.ir.tensor import Tensor
+from gradir.ir.types import Array, DType, TensorType
+
+
+def bind(
+    inputs: Mapping[str, Tensor], feeds: Mapping[str, ArrayLike]
+) -> tuple[dict[str, Array], dict[str, int]]:
+    """The feeds in the inputs' element types, and the value of each named size."""
+    if not isinstance(feeds, Mapping):
+        raise FeedError(
+            f"feeds must be a dict from input names to arrays, not {type(feeds).__name__}",
+            hint=f"the inputs are {', '.join(map(repr, inputs))}",
+        )
+    for name in feeds:
+        if name not in inputs:
+            raise FeedError(f"the graph has no input named {name!r}", hint=suggest(name, inputs))
+    arrays: dict[str, Array] = {}
+    sizes: dict[str, int] = {}
+    sources: dict[str, str] = {}
+    for name, tensor in inputs.items():
+        if name not in feeds:
+            raise FeedError(f"input {name!r} ({tensor.type}) was not fed")
+        array = arrays[name] = conform(f"input {name!r}", feeds[name], tensor.type)
+        for dim, size in zip(tensor.shape, array.shape, strict=True):
+            if isinstance(dim, Symbolic) and dim.name:
+                source = sources.setdefault(dim.name.text, name)
+                if sizes.setdefault(dim.name.text, size) != size:
+                    raise FeedError(
+                        f"input {name!r} has {dim} = {size}, "
+                        f"but input {source!r} has {dim} = {sizes[dim.name.text]}"
+                    )
+    for name, tensor in inputs.items():
+        for dim, size in zip(tensor.shape, arrays[name].shape, strict=True):
+            if isinstance(dim, Symbolic) and not dim.name:
+                expected = substitute(dim, sizes)
+                if isinstance(expected, int) and expected != size:
+                    raise FeedError(f"input {name!r} needs {dim} = {expected}, but has {size}")
+    return arrays, sizes
+
+
+def conform(label: str, value: ArrayLike, wanted: TensorType) -> Array:
+    """`value` as a contiguous array of the wanted element type, rank and fixed sizes."""
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise FeedError(f"{label} is not an array: {error}") from None
+    if array.dtype.kind not in "biuf":
+        raise FeedError(f"{label} must hold numbers, but holds {array.dtype}")
+    if array.shape != wanted.shape:
+        mismatch = f"{label} must be {wanted}, but has shape {array.shape}"
+        if array.ndim != wanted.ndim:
+            raise FeedError(f"{mismatch}: rank {array.ndim} instead of {wanted.ndim}")
+        for axis, (dim, size) in enumerate(zip(wanted.shape, array.shape, strict=True)):
+            if isinstance(dim, int) and dim != size:
+                raise FeedError(f"{mismatch}: size {size} instead of {dim} on axis {axis}")
+    if array.dtype != wanted.dtype:
+        array = _convert(label, array, wanted.dtype)
+    return array if array.flags.c_contiguous else np.array(array, order="C")
+
+
+def _convert(label: str, array: Array, dtype: DType) -> Array:
+    """Floats may be rounded to a narrower float. Every other change of a value is refused."""
+    with np.errstate(all="ignore"):
+        converted = array.astype(dtype)
+        if array.dtype.kind == dtype.kind == "f":
+            lost = np.isinf(converted) & np.isfinite(array)
+        else:
+            lost = (converted.astype(array.dtype) != array) | ((converted < 0) != (array < 0))
+    if lost.any():
+        raise FeedError(
+            f"{label} must be {dtype}, and its {array.dtype} value {array[lost].flat[0]} "
+            "would not survive the conversion"
+        )
+    return converted

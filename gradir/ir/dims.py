@@ -1,0 +1,307 @@
+"""Sizes of axes: integers, or canonical expressions over names.
+
+An expression is a polynomial with integer coefficients over three kinds of atom, none of which is
+ever negative. Equal sizes nearly always get equal expressions, so `==` is the shape check.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, SupportsIndex, TypeAlias
+
+from gradir.ir.errors import ShapeError
+
+if TYPE_CHECKING:
+    from gradir.ir.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Name:
+    """A size that an input, or a node with a data-dependent result, binds at run time."""
+
+    text: str
+    least: int = field(default=1, compare=False)
+    # Lets a graph that uses the size but not the values, such as d sum(x)/dx, still find x.
+    binders: list[Tensor] = field(default_factory=list, compare=False, repr=False)
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True)
+class Quotient:
+    """A floor division that does not simplify."""
+
+    numerator: Dim
+    denominator: Dim
+
+    def __str__(self) -> str:
+        return f"({_operand_text(self.numerator)}//{_operand_text(self.denominator)})"
+
+
+@dataclass(frozen=True)
+class PositivePart:
+    """max(operand, 0), from which every minimum and maximum is made."""
+
+    operand: Symbolic
+
+    def __str__(self) -> str:
+        return f"max({self.operand}, 0)"
+
+
+Atom: TypeAlias = Name | Quotient | PositivePart
+Monomial: TypeAlias = tuple[Atom, ...]
+Term: TypeAlias = tuple[Monomial, int]
+
+
+@dataclass(frozen=True)
+class Symbolic:
+    """A size that is not known until run time. It supports +, -, *, // and %."""
+
+    terms: tuple[Term, ...]
+
+    @cached_property
+    def names(self) -> frozenset[Name]:
+        return frozenset(
+            name for monomial, _ in self.terms for atom in monomial for name in _names_in(atom)
+        )
+
+    @property
+    def name(self) -> Name | None:
+        """The name, if the expression is nothing more."""
+        match self.terms:
+            case [[[Name() as name], 1]]:
+                return name
+        return None
+
+    def __add__(self, other: Dim) -> Dim:
+        return _collect([*self.terms, *_terms(other)]) if _is_dim(other) else NotImplemented
+
+    def __mul__(self, other: Dim) -> Dim:
+        if not _is_dim(other):
+            return NotImplemented
+        return _collect(
+            (tuple(sorted(left + right, key=str)), a * b)
+            for left, a in self.terms
+            for right, b in _terms(other)
+        )
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + -other if _is_dim(other) else NotImplemented
+
+    def __rsub__(self, other: Dim) -> Dim:
+        return -self + other
+
+    def __floordiv__(self, other: Dim) -> Dim:
+        return _floor_divide(self, other) if _is_dim(other) else NotImplemented
+
+    def __rfloordiv__(self, other: Dim) -> Dim:
+        return _floor_divide(other, self)
+
+    def __mod__(self, other: Dim) -> Dim:
+        return self - self // other * other
+
+    def __rmod__(self, other: Dim) -> Dim:
+        return other - other // self * self
+
+    def __index__(self) -> int:
+        raise ShapeError(f"a fixed size is needed here, but {self} is known only at run time")
+
+    def __repr__(self) -> str:
+        text = " + ".join(_term_text(*term) for term in self.terms).replace("+ -", "- ")
+        match self.terms:
+            case [[[Quotient()], 1]]:
+                return text[1:-1]
+        return text
+
+
+Dim: TypeAlias = int | Symbolic
+Shape: TypeAlias = tuple[Dim, ...]
+DimLike: TypeAlias = SupportsIndex | str
+
+
+def as_dim(size: DimLike) -> Dim:
+    """A string is the name of a size; anything else must be an integer or a dim."""
+    if isinstance(size, Symbolic):
+        return size
+    if isinstance(size, str) and size:
+        return _atom(Name(size))
+    try:
+        return operator.index(size)  # type: ignore[arg-type]
+    except TypeError:
+        raise ShapeError(
+            f"a size must be an integer or a name, not {size!r}",
+            hint='name a size that varies, as in ("batch", 784)',
+        ) from None
+
+
+def as_shape(sizes: DimLike | Iterable[DimLike]) -> Shape:
+    if isinstance(sizes, str) or not isinstance(sizes, Iterable):
+        return (as_dim(sizes),)
+    return tuple(as_dim(size) for size in sizes)
+
+
+def data_dependent_dim(name: str) -> Symbolic:
+    """A size, possibly 0, that is bound by the first node whose result has it as an axis."""
+    return _atom(Name(name, least=0))
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    result: Dim = 1
+    for dim in dims:
+        result = result * dim
+    return result
+
+
+def ceil_divide(numerator: Dim, denominator: Dim) -> Dim:
+    return (numerator + denominator - 1) // denominator
+
+
+def max_dim(a: Dim, b: Dim) -> Dim:
+    return b + _positive_part(a - b)
+
+
+def min_dim(a: Dim, b: Dim) -> Dim:
+    return a - _positive_part(a - b)
+
+
+def never_negative(dim: Dim) -> bool:
+    """Whether `dim` is provably at least 0."""
+    if any(monomial and factor < 0 for monomial, factor in _terms(dim)):
+        return False
+    least = sum(
+        factor * math.prod(atom.least if isinstance(atom, Name) else 0 for atom in monomial)
+        for monomial, factor in _terms(dim)
+    )
+    return least >= 0
+
+
+def is_negative(dim: Dim) -> bool:
+    """Whether `dim` is provably below 0."""
+    return never_negative(-dim - 1)
+
+
+def substitute(dim: Dim, sizes: Mapping[str, Dim]) -> Dim:
+    """Replace the names that `sizes` has, and simplify."""
+    if isinstance(dim, int):
+        return dim
+    total: Dim = 0
+    for monomial, factor in dim.terms:
+        total = total + factor * product(_substitute_atom(atom, sizes) for atom in monomial)
+    return total
+
+
+def names_in(dims: Iterable[Dim]) -> set[Name]:
+    return {name for dim in dims if isinstance(dim, Symbolic) for name in dim.names}
+
+
+def _substitute_atom(atom: Atom, sizes: Mapping[str, Dim]) -> Dim:
+    match atom:
+        case Name(text):
+            return sizes.get(text, _atom(atom))
+        case Quotient(numerator, denominator):
+            # A divisor of 0 arises only from empty tensors, whose quotient is 0 as well.
+            return substitute(numerator, sizes) // (substitute(denominator, sizes) or 1)
+        case PositivePart(operand):
+            return _positive_part(substitute(operand, sizes))
+
+
+def _names_in(atom: Atom) -> Iterator[Name]:
+    match atom:
+        case Name():
+            yield atom
+        case Quotient(numerator, denominator):
+            yield from names_in([numerator, denominator])
+        case PositivePart(operand):
+            yield from operand.names
+
+
+def _is_dim(value: Any) -> bool:
+    return hasattr(value, "__index__") and not getattr(value, "ndim", 0)
+
+
+def _atom(atom: Atom) -> Symbolic:
+    return Symbolic((((atom,), 1),))
+
+
+def _terms(dim: Dim) -> tuple[Term, ...]:
+    return dim.terms if isinstance(dim, Symbolic) else (((), int(dim)),)
+
+
+def _collect(terms: Iterable[Term]) -> Dim:
+    factors: dict[Monomial, int] = {}
+    for monomial, factor in terms:
+        factors[monomial] = factors.get(monomial, 0) + factor
+    kept = [term for term in factors.items() if term[1]]
+    if not any(monomial for monomial, _ in kept):
+        return factors.get((), 0)
+    kept.sort(key=lambda term: (-len(term[0]), [str(atom) for atom in term[0]]))
+    return Symbolic(tuple(kept))
+
+
+def _positive_part(dim: Dim) -> Dim:
+    if never_negative(dim):
+        return dim
+    if isinstance(dim, int) or never_negative(-dim):
+        return 0
+    if dim.terms[0][1] < 0:  # max(p, 0) = p + max(-p, 0) gives both signs one atom
+        return dim + _positive_part(-dim)
+    return _atom(PositivePart(dim))
+
+
+def _floor_divide(numerator: Dim, denominator: Dim) -> Dim:
+    if isinstance(denominator, Symbolic):
+        exact = _exact_quotient(numerator, denominator)
+        return _atom(Quotient(numerator, denominator)) if exact is None else exact
+    denominator = int(denominator)
+    if denominator < 0:
+        return _floor_divide(-numerator, -denominator)
+    whole = _collect((monomial, factor // denominator) for monomial, factor in _terms(numerator))
+    rest = numerator - whole * denominator
+    if isinstance(rest, int):
+        return whole
+    common = math.gcd(denominator, *(factor for monomial, factor in rest.terms if monomial))
+    if common > 1:
+        reduced = _collect((monomial, factor // common) for monomial, factor in rest.terms)
+        return whole + reduced // (denominator // common)
+    for monomial, factor in rest.terms:
+        match monomial, factor:
+            case [Quotient(inner, int(divisor)) as nested], 1:
+                return whole + (inner + (rest - _atom(nested)) * divisor) // (divisor * denominator)
+    return whole + _atom(Quotient(rest, denominator))
+
+
+def _exact_quotient(numerator: Dim, denominator: Symbolic) -> Dim | None:
+    """Polynomial long division, or None if it leaves a remainder."""
+    leading, leading_factor = denominator.terms[0]
+    quotient: Dim = 0
+    while numerator != 0:
+        monomial, factor = _terms(numerator)[0]
+        if factor % leading_factor or Counter(leading) - Counter(monomial):
+            return None
+        atoms = tuple((Counter(monomial) - Counter(leading)).elements())
+        step = _collect([(atoms, factor // leading_factor)])
+        quotient, numerator = quotient + step, numerator - step * denominator
+    return quotient
+
+
+def _term_text(monomial: Monomial, factor: int) -> str:
+    if not monomial:
+        return str(factor)
+    prefix = {1: "", -1: "-"}.get(factor, f"{factor}*")
+    return prefix + "*".join(map(str, monomial))
+
+
+def _operand_text(dim: Dim) -> str:
+    return f"({dim})" if isinstance(dim, Symbolic) and dim.name is None else str(dim)

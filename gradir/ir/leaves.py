@@ -1,0 +1,87 @@
+"""The ops without operands: inputs, state and constants."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from gradir.ir.emitter import Emitter
+from gradir.ir.op import Op
+from gradir.ir.tensor import Tensor
+from gradir.ir.types import Array, TensorType, type_of_array
+
+
+@dataclass(frozen=True, eq=False)
+class NamedLeaf(Op):
+    """A leaf that is part of a graph's interface. Each is distinct from every other."""
+
+    foldable: ClassVar[bool] = False
+    name: str
+
+    def __call__(self, *operands: Tensor) -> Tensor:
+        return super().__call__(*operands).named(self.name)
+
+
+@dataclass(frozen=True, eq=False)
+class Input(NamedLeaf):
+    binds_sizes: ClassVar[bool] = True
+    type: TensorType
+
+    def infer(self) -> TensorType:
+        return self.type
+
+
+@dataclass(frozen=True, eq=False)
+class Variable(NamedLeaf):
+    """State that lasts from one run to the next. A trainable one is a parameter."""
+
+    value: Array = field(repr=False)
+    trainable: bool
+
+    def infer(self) -> TensorType:
+        return type_of_array(self.value)
+
+    def evaluate(self) -> Array:
+        return self.value
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(Op):
+    """Equal by dtype, shape and bytes, so that 0.0 and -0.0 differ and NaN equals itself."""
+
+    value: Array
+
+    def infer(self) -> TensorType:
+        return type_of_array(self.value)
+
+    def evaluate(self) -> Array:
+        return self.value
+
+    def to_onnx(self, emit: Emitter) -> str:
+        return emit.constant(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, Constant)
+            and self.infer() == other.infer()
+            and (self.value is other.value or self.value.tobytes() == other.value.tobytes())
+        )
+
+    def __hash__(self) -> int:
+        sample = self.value.flat[:: self.value.size // 64 + 1]
+        return hash((self.value.shape, sample.tobytes()))
+
+
+def frozen_copy(value: ArrayLike) -> Array:
+    """A private, read-only array, so that later changes by the caller do not reach the graph."""
+    array = np.array(value, order="C")
+    array.flags.writeable = False
+    return array
+
+
+def placeholder(type: TensorType, name: str = "operand") -> Tensor:
+    """An input that stands for an operand while a body or an expansion is built."""
+    return Input(name, type)()

@@ -1,0 +1,33 @@
+"""What a gradir file promises: versions, names and metadata keys. Saved files depend on these."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+OPSET = 21  # from 22 on, several ops lack CUDA kernels
+IR_VERSION = 10
+FORMAT_VERSION = 1
+
+# Of the model. The two lists are JSON arrays of names.
+FORMAT_KEY = "gradir.format"
+DEVICE_KEY = "gradir.device"
+PARAMETERS_KEY = "gradir.parameters"
+STATE_KEY = "gradir.state"
+
+# Of a node: the fields of its origin, and the gradir op that it is a part of.
+SCOPE_KEY = "gradir.scope"
+SOURCE_KEY = "gradir.source"
+SITE_KEY = "gradir.site"
+ROLE_KEY = "gradir.role"
+REGION_KEY = "gradir.region"
+OP_KEY = "gradir.op"
+
+
+def next_name(state: str) -> str:
+    """The output that holds the next value of a state tensor."""
+    return f"{state}.next"
+
+
+def state_path(model: Path) -> Path:
+    """The file beside a training step that holds its initial state."""
+    return model.with_suffix(".safetensors")

@@ -1,0 +1,95 @@
+"""A graph as an ONNX model."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from onnx import ModelProto, helper, numpy_helper
+
+from gradir.ir import CPU, Graph, GraphError, Node, Target
+from gradir.onnx import conventions
+from gradir.onnx.writer import GraphWriter, Names, value_info
+
+
+@dataclass(frozen=True)
+class Export:
+    model: ModelProto
+    sources: Mapping[str, Node]
+    """For each ONNX node of the main graph, by name, the node that it is a part of."""
+    check_outputs: Sequence[str]
+    """The outputs that hold the conditions of the graph's checks, if those were asked for."""
+
+
+def export(graph: Graph, target: Target = CPU, *, for_session: bool = False) -> Export:
+    """State that changes is an input `s` and an output `s.next`; other state is an initializer.
+
+    A model for a session has outputs for the graph's checks, and no origins.
+    """
+    outputs = dict(graph.outputs)
+    for state, value in graph.updates.items():
+        name = conventions.next_name(state)
+        if name in outputs or name in graph.inputs or name in graph.variables:
+            raise GraphError(f"the name {name!r} is needed for the next value of {state!r}")
+        outputs[name] = value
+    names = Names([*graph.named_tensors, *outputs])
+    checks = {names.fresh(): condition for _, condition in graph.checks if for_session}
+    outputs |= checks
+
+    model = ModelProto(ir_version=conventions.IR_VERSION, producer_name="gradir")
+    model.opset_import.add(domain="", version=conventions.OPSET)
+    model.graph.name = "gradir"
+    writer = GraphWriter(model.graph, names, target)
+    _write_leaves(writer, graph)
+    inner = {tensor: name for name, tensor in graph.named_tensors.items() if name not in outputs}
+    preferred = inner | {tensor: name for name, tensor in reversed(outputs.items())}
+    writer.write(graph.nodes if for_session else _without_checks(graph).nodes, preferred)
+    for name, tensor in outputs.items():
+        writer.add_output(name, tensor)
+
+    sources = {}
+    for index, (proto, node) in enumerate(zip(model.graph.node, writer.sources, strict=True)):
+        proto.name = "/".join(filter(None, [node.origin.scope, f"{proto.op_type}_{index}"]))
+        sources[proto.name] = node
+    if not for_session:
+        _describe(model, graph, target, writer.sources)
+    return Export(model, sources, list(checks))
+
+
+def _without_checks(graph: Graph) -> Graph:
+    return graph.replace(checks=[]) if graph.checks else graph
+
+
+def _write_leaves(writer: GraphWriter, graph: Graph) -> None:
+    for name, tensor in [*graph.inputs.items(), *graph.variables.items()]:
+        writer.define(tensor, name)
+        if name in graph.inputs or name in graph.updates:
+            writer.proto.input.append(value_info(name, tensor.type))
+        else:
+            writer.proto.initializer.append(numpy_helper.from_array(graph.state[name], name))
+
+
+def _describe(model: ModelProto, graph: Graph, target: Target, sources: Sequence[Node]) -> None:
+    others = [name for name in graph.variables if name not in graph.parameters]
+    properties = {
+        conventions.FORMAT_KEY: str(conventions.FORMAT_VERSION),
+        conventions.DEVICE_KEY: target.kind,
+        conventions.PARAMETERS_KEY: json.dumps(list(graph.parameters)),
+        conventions.STATE_KEY: json.dumps(others),
+    }
+    helper.set_model_props(model, properties)
+    sites: dict[int, int] = {}  # renumbered, so that equal programs write equal files
+    for proto, node in zip(model.graph.node, sources, strict=True):
+        origin = node.origin
+        entries = {
+            conventions.OP_KEY: node.op.kind,
+            conventions.SCOPE_KEY: origin.scope,
+            conventions.SOURCE_KEY: origin.source,
+            conventions.SITE_KEY: str(sites.setdefault(origin.site, len(sites))),
+            conventions.ROLE_KEY: str(origin.role),
+            conventions.REGION_KEY: origin.region,
+        }
+        for key, value in entries.items():
+            if value:
+                proto.metadata_props.add(key=key, value=value)

@@ -1,0 +1,73 @@
+"""Computes symbolic sizes inside an ONNX graph, from the shapes of the tensors that bind them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import partial, reduce
+from itertools import groupby
+
+from gradir.ir import INT64, Dim, Emitter, GraphError, Symbolic
+from gradir.ir.dims import Atom, Name, PositivePart, Quotient
+
+
+class SizeWriter:
+    """Every value here is an int64 vector, and each is emitted once."""
+
+    def __init__(self, emit: Emitter, outer: SizeWriter | None) -> None:
+        self._emit, self._outer = emit, outer
+        self._axes: dict[Name, tuple[str, int]] = {}
+        self._values: dict[object, str] = {}
+
+    def bind(self, name: Name, value: str, axis: int) -> None:
+        self._axes.setdefault(name, (value, axis))
+
+    def vector(self, dims: Iterable[Dim]) -> str:
+        key = tuple(dims)
+        if key not in self._values:
+            parts: list[str] = []
+            for is_symbolic, group in groupby(key, lambda dim: isinstance(dim, Symbolic)):
+                run = list(group)
+                parts += map(self._dim, run) if is_symbolic else [self._fixed(*run)]
+            self._values[key] = self._join(parts)
+        return self._values[key]
+
+    def _join(self, parts: list[str]) -> str:
+        if len(parts) > 1:
+            return self._emit.node("Concat", *parts, axis=0)
+        return parts[0] if parts else self._fixed()
+
+    def _fixed(self, *dims: Dim) -> str:
+        return self._emit.constant([int(dim) for dim in dims], INT64)
+
+    def _dim(self, dim: Dim) -> str:
+        if not isinstance(dim, Symbolic):
+            return self._fixed(dim)
+        if dim not in self._values:
+            terms = []
+            for monomial, factor in dim.terms:
+                factors = [self._atom(atom) for atom in monomial]
+                factors += [self._fixed(factor)] if factor != 1 or not factors else []
+                terms.append(reduce(partial(self._emit.node, "Mul"), factors))
+            self._values[dim] = reduce(partial(self._emit.node, "Add"), terms)
+        return self._values[dim]
+
+    def _atom(self, atom: Atom) -> str:
+        if atom not in self._values:
+            self._values[atom] = self._compute(atom)
+        return self._values[atom]
+
+    def _compute(self, atom: Atom) -> str:
+        match atom:
+            case Quotient(numerator, denominator):
+                divisor = self._dim(denominator)
+                if isinstance(denominator, Symbolic):  # it is 0 for an empty tensor
+                    divisor = self._emit.node("Max", divisor, self._fixed(1))
+                return self._emit.node("Div", self._dim(numerator), divisor)
+            case PositivePart(operand):
+                return self._emit.node("Max", self._dim(operand), self._fixed(0))
+            case Name() if atom in self._axes:
+                value, axis = self._axes[atom]
+                return self._emit.node("Shape", value, start=axis, end=axis + 1)
+        if self._outer is None:
+            raise GraphError(f"no input has an axis of size {str(atom)!r}")
+        return self._outer._atom(atom)

@@ -1,0 +1,126 @@
+"""Lowers nodes into one ONNX graph. This is the `Emitter` that ops see."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+from onnx import GraphProto, ValueInfoProto, helper, numpy_helper
+
+from gradir.ir import Constant, Dim, Graph, Node, Target, Tensor, TensorType, upstream
+from gradir.ir.leaves import placeholder
+from gradir.onnx.sizes import SizeWriter
+
+
+class Names:
+    """Hands out the value names of one model, which must differ across all its graphs."""
+
+    def __init__(self, reserved: Iterable[str]) -> None:
+        self._reserved = set(reserved)
+        self._numbers = itertools.count()
+
+    def fresh(self) -> str:
+        while (name := f"_{next(self._numbers)}") in self._reserved:
+            pass
+        return name
+
+
+class GraphWriter:
+    def __init__(
+        self, proto: GraphProto, names: Names, target: Target, outer: GraphWriter | None = None
+    ) -> None:
+        self.proto, self.target = proto, target
+        self.values: dict[Tensor, str] = {}
+        self.sources: list[Node] = []
+        """For each ONNX node, the node that it is a part of."""
+        self._names = names
+        self._types: dict[str, TensorType] = {}
+        self._constants: dict[Constant, str] = {}
+        self._sizes: SizeWriter = SizeWriter(self, outer._sizes if outer else None)
+
+    def define(self, tensor: Tensor, value: str) -> None:
+        """Say that an existing ONNX value holds `tensor`."""
+        self.values[tensor] = value
+        self._types[value] = tensor.type
+        for name, binder in tensor.node.bound_sizes().items():
+            if binder is tensor:
+                axis = [getattr(dim, "name", None) for dim in tensor.shape].index(name)
+                self._sizes.bind(name, value, axis)
+
+    def write(self, nodes: Iterable[Node], preferred: Mapping[Tensor, str]) -> None:
+        """Lower the nodes not yet defined, under the preferred names where that costs nothing."""
+        for node in nodes:
+            if node.outputs[0] not in self.values:
+                self._lower(node, preferred)
+                self.sources += [node] * (len(self.proto.node) - len(self.sources))
+
+    def add_output(self, name: str, tensor: Tensor) -> None:
+        if self.values[tensor] != name:
+            self.proto.node.add(op_type="Identity", input=[self.values[tensor]], output=[name])
+            self.sources.append(tensor.node)
+        self.proto.output.append(value_info(name, tensor.type))
+
+    def node(self, op_type: str, /, *inputs: str, **attributes: Any) -> str:
+        return self.multi_node(op_type, 1, *inputs, **attributes)[0]
+
+    def multi_node(
+        self, op_type: str, count: int, /, *inputs: str, **attributes: Any
+    ) -> tuple[str, ...]:
+        outputs = tuple(self._names.fresh() for _ in range(count))
+        proto = self.proto.node.add(op_type=op_type, input=inputs, output=outputs)
+        for key, value in attributes.items():
+            if isinstance(value, np.dtype):
+                value = helper.np_dtype_to_tensor_dtype(value)
+            proto.attribute.append(helper.make_attribute(key, value))
+        return outputs
+
+    def constant(self, value: ArrayLike, dtype: DTypeLike | None = None) -> str:
+        key = Constant(np.asarray(value, dtype))
+        if key not in self._constants:
+            self._constants[key] = self._names.fresh()
+            self.proto.initializer.append(numpy_helper.from_array(key.value, self._constants[key]))
+        return self._constants[key]
+
+    def sizes(self, dims: Iterable[Dim]) -> str:
+        return self._sizes.vector(dims)
+
+    def type_of(self, operand: str) -> TensorType:
+        return self._types[operand]
+
+    def inline(self, build: Callable[..., Tensor], *operands: str) -> str:
+        stand_ins = {placeholder(self.type_of(operand)): operand for operand in operands}
+        self.values |= stand_ins
+        result = build(*stand_ins)
+        for node in upstream([result], stop=stand_ins):
+            self._lower(node, {})
+        return self.values[result]
+
+    def body(self, graph: Graph, captures: Sequence[str]) -> GraphProto:
+        inner = GraphWriter(GraphProto(name=self._names.fresh()), self._names, self.target, self)
+        inputs = list(graph.inputs.values())
+        own = [self._names.fresh() for _ in range(len(inputs) - len(captures))]
+        for tensor, value in zip(inputs, [*own, *captures], strict=True):
+            inner.define(tensor, value)
+        inner.proto.input.extend(value_info(value, inner.type_of(value)) for value in own)
+        inner.write(graph.nodes, {})
+        for tensor in graph.outputs.values():
+            inner.add_output(self._names.fresh(), tensor)
+        return inner.proto
+
+    def _lower(self, node: Node, preferred: Mapping[Tensor, str]) -> None:
+        before = len(self.proto.node)
+        result = node.op.to_onnx(self, *[self.values[operand] for operand in node.inputs])
+        made = self.proto.node[-1].output if len(self.proto.node) > before else []
+        values = [result] if isinstance(result, str) else result
+        for tensor, value in zip(node.outputs, values, strict=True):
+            if tensor in preferred and value in made and values.count(value) == 1:
+                made[list(made).index(value)] = value = preferred[tensor]
+            self.define(tensor, value)
+
+
+def value_info(name: str, type: TensorType) -> ValueInfoProto:
+    shape = [dim if isinstance(dim, int) else str(dim) for dim in type.shape]
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(type.dtype), shape)

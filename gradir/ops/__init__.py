@@ -1,0 +1,71 @@
+"""The ops, a file for each family, and NumPy-style functions over them."""
+
+from gradir.ops import activation, blocking, convolution
+from gradir.ops.arithmetic import (
+    abs,
+    add,
+    ceil,
+    clip,
+    divide,
+    floor,
+    floor_divide,
+    maximum,
+    minimum,
+    mod,
+    multiply,
+    negative,
+    power,
+    round,
+    sign,
+    square,
+    subtract,
+)
+from gradir.ops.creation import (
+    arange,
+    as_operands,
+    as_tensor,
+    constant,
+    input,
+    parameter,
+    scalar_value,
+    state,
+)
+from gradir.ops.effects import assign, check
+from gradir.ops.elementwise import (
+    cast,
+    equal,
+    greater,
+    greater_equal,
+    isfinite,
+    isinf,
+    isnan,
+    less,
+    less_equal,
+    logical_and,
+    logical_not,
+    logical_or,
+    logical_xor,
+    not_equal,
+    stop_gradient,
+    where,
+)
+from gradir.ops.gather import take, take_along_axis
+from gradir.ops.indexing import getitem
+from gradir.ops.products import matmul
+from gradir.ops.reduction import all, any, argmax, argmin, max, mean, min, sum, sum_to
+from gradir.ops.shape import (
+    broadcast_to,
+    expand_dims,
+    full,
+    moveaxis,
+    ones,
+    ones_like,
+    reshape,
+    squeeze,
+    swapaxes,
+    transpose,
+    zeros,
+    zeros_like,
+)
+from gradir.ops.slicing import concatenate, flip, pad, split, stack
+from gradir.ops.transcendental import cos, erf, exp, log, sigmoid, sin, sqrt, tanh

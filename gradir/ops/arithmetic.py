@@ -1,0 +1,240 @@
+"""Elementwise arithmetic."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from gradir.ir import (
+    Array,
+    DTypeError,
+    Emitter,
+    Masked,
+    Tensor,
+    TensorLike,
+    register_gradient,
+    register_zero_gradient,
+)
+from gradir.ops.creation import as_operands, scalar_value
+from gradir.ops.elementwise import Elementwise, equal, where
+from gradir.ops.transcendental import log
+
+Pair = tuple[Tensor, Tensor]
+
+
+class Add(Elementwise):
+    function, verb = np.add, "add"
+
+
+@register_gradient(Add)
+def _add_gradient(op: Add, g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Pair:
+    return g, g
+
+
+class Sub(Elementwise):
+    function, verb = np.subtract, "subtract"
+
+
+@register_gradient(Sub)
+def _sub_gradient(op: Sub, g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Pair:
+    return g, -g
+
+
+class Mul(Elementwise):
+    function, verb = np.multiply, "multiply"
+
+
+@register_gradient(Mul)
+def _mul_gradient(op: Mul, g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Pair:
+    return g * b, g * a
+
+
+class Div(Elementwise):
+    """On integers it rounds towards zero, as ONNX does."""
+
+    verb = "divide"
+
+    def evaluate(self, a: Array, b: Array) -> Array:
+        quotient: Array = a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+        return quotient
+
+
+@register_gradient(Div)
+def _div_gradient(op: Div, g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Pair:
+    scaled = g / b
+    return scaled, -(scaled * y)
+
+
+class Mod(Elementwise):
+    """The remainder of integers, with the divisor's sign."""
+
+    function, kinds = np.mod, "iu"
+
+
+class Pow(Elementwise):
+    function, kinds = np.power, "fi"
+
+
+@register_gradient(Pow)
+def _pow_gradient(
+    op: Pow, g: Tensor, y: Tensor, base: Tensor, exponent: Tensor
+) -> tuple[Tensor | None, Tensor]:
+    # At a base of 0 the plain formulas give 0 * inf, where the limits are 0.
+    at_zero = equal(base, 0)
+    by_exponent = g * y * log(where(at_zero, 1, base))
+    fixed = scalar_value(exponent)
+    if fixed == 0:
+        return None, by_exponent
+    lowered = where(at_zero & equal(exponent, 0), 0, exponent - 1) if fixed is None else fixed - 1
+    return g * exponent * base**lowered, by_exponent
+
+
+class Maximum(Elementwise):
+    function, onnx_name = np.maximum, "Max"
+
+
+class Minimum(Elementwise):
+    function, onnx_name = np.minimum, "Min"
+
+
+@register_gradient(Maximum, Minimum)
+def _extremum_gradient(
+    op: Elementwise, g: Tensor, y: Tensor, a: Tensor, b: Tensor
+) -> tuple[Masked, Masked]:
+    second_wins = a < b if isinstance(op, Maximum) else b < a
+    return Masked(g, ~second_wins), Masked(g, second_wins)
+
+
+class Neg(Elementwise):
+    function, kinds = np.negative, "fi"
+
+
+@register_gradient(Neg)
+def _neg_gradient(op: Neg, g: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]:
+    return (-g,)
+
+
+class Square(Elementwise):
+    """x * x, whose gradient is one product instead of two and a sum."""
+
+    function = np.square
+
+    def to_onnx(self, emit: Emitter, x: str) -> str:
+        return emit.node("Mul", x, x)
+
+
+@register_gradient(Square)
+def _square_gradient(op: Square, g: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]:
+    return (g * 2 * x,)
+
+
+class Abs(Elementwise):
+    function = np.abs
+
+
+@register_gradient(Abs)
+def _abs_gradient(op: Abs, g: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]:
+    return (g * sign(x),)
+
+
+class Sign(Elementwise):
+    function = np.sign
+
+
+class Floor(Elementwise):
+    function, kinds = np.floor, "f"
+
+
+class Ceil(Elementwise):
+    function, kinds = np.ceil, "f"
+
+
+class Round(Elementwise):
+    function, kinds = np.round, "f"
+
+
+register_zero_gradient(Sign, Floor, Ceil, Round)
+
+
+def add(a: TensorLike, b: TensorLike) -> Tensor:
+    return Add().of(a, b)
+
+
+def subtract(a: TensorLike, b: TensorLike) -> Tensor:
+    return Sub().of(a, b)
+
+
+def multiply(a: TensorLike, b: TensorLike) -> Tensor:
+    return Mul().of(a, b)
+
+
+def divide(a: TensorLike, b: TensorLike) -> Tensor:
+    quotient = Div().of(a, b)
+    if not quotient.type.is_float:
+        raise DTypeError(
+            f"cannot divide integers ({quotient.type}) with /",
+            hint="use //, or convert them with .astype()",
+        )
+    return quotient
+
+
+def floor_divide(a: TensorLike, b: TensorLike) -> Tensor:
+    a, b = as_operands(a, b)
+    return floor(a / b) if a.type.is_float else Div()(a - a % b, b)
+
+
+def mod(a: TensorLike, b: TensorLike) -> Tensor:
+    """The remainder, with the divisor's sign."""
+    a, b = as_operands(a, b)
+    return a - a // b * b if a.type.is_float else Mod()(a, b)
+
+
+def power(base: TensorLike, exponent: TensorLike) -> Tensor:
+    base, exponent = as_operands(base, exponent)
+    is_square = scalar_value(exponent) == 2 and exponent.type == base.type.with_shape(())
+    return square(base) if is_square else Pow()(base, exponent)
+
+
+def maximum(a: TensorLike, b: TensorLike) -> Tensor:
+    """The greater of each pair. At a tie the gradient goes to `a`."""
+    return Maximum().of(a, b)
+
+
+def minimum(a: TensorLike, b: TensorLike) -> Tensor:
+    """The lesser of each pair. At a tie the gradient goes to `a`."""
+    return Minimum().of(a, b)
+
+
+def clip(x: TensorLike, low: TensorLike | None = None, high: TensorLike | None = None) -> Tensor:
+    """`x` limited to [low, high]. The gradient passes at the limits too."""
+    (x,) = as_operands(x)
+    x = x if low is None else maximum(x, low)
+    return x if high is None else minimum(x, high)
+
+
+def negative(x: TensorLike) -> Tensor:
+    return Neg().of(x)
+
+
+def square(x: TensorLike) -> Tensor:
+    return Square().of(x)
+
+
+def abs(x: TensorLike) -> Tensor:
+    return Abs().of(x)
+
+
+def sign(x: TensorLike) -> Tensor:
+    return Sign().of(x)
+
+
+def floor(x: TensorLike) -> Tensor:
+    return Floor().of(x)
+
+
+def ceil(x: TensorLike) -> Tensor:
+    return Ceil().of(x)
+
+
+def round(x: TensorLike) -> Tensor:
+    """The nearest integer; a half goes to the even one."""
+    return Round().of(x)

@@ -1,0 +1,145 @@
+"""Reading at computed indices, and its gradient, adding at them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gradir.ir import (
+    INT64,
+    Array,
+    Dim,
+    Emitter,
+    Op,
+    ShapeError,
+    Tensor,
+    TensorLike,
+    TensorType,
+    register_gradient,
+)
+from gradir.ir.types import broadcast_shapes, normalize_axis, require_kind
+from gradir.ops.creation import as_tensor
+from gradir.ops.shape import broadcast_to
+from gradir.ops.slicing import replace_at
+
+
+@dataclass(frozen=True)
+class Take(Op):
+    """Whole slices along `axis`, in the shape of the indices."""
+
+    axis: int
+
+    def infer(self, x: TensorType, indices: TensorType) -> TensorType:
+        return x.with_shape(x.shape[: self.axis] + indices.shape + x.shape[self.axis + 1 :])
+
+    def evaluate(self, x: Array, indices: Array) -> Array:
+        return np.take(x, indices, self.axis)
+
+    def to_onnx(self, emit: Emitter, x: str, indices: str) -> str:
+        return emit.node("Gather", x, indices, axis=self.axis)
+
+
+@register_gradient(Take)
+def _take_gradient(
+    op: Take, g: Tensor, y: Tensor, x: Tensor, indices: Tensor
+) -> tuple[Tensor, None]:
+    rows = g.reshape(replace_at(x.shape, op.axis, indices.size))
+    column = indices.reshape(replace_at([1] * x.ndim, op.axis, indices.size))
+    return ScatterAdd(op.axis, x.shape[op.axis])(rows, broadcast_to(column, rows.shape)), None
+
+
+@dataclass(frozen=True)
+class TakeAlongAxis(Op):
+    """One element for each index. The other axes of both operands are equal."""
+
+    axis: int
+
+    def infer(self, x: TensorType, indices: TensorType) -> TensorType:
+        return x.with_shape(indices.shape)
+
+    def evaluate(self, x: Array, indices: Array) -> Array:
+        return np.take_along_axis(x, indices, self.axis)
+
+    def to_onnx(self, emit: Emitter, x: str, indices: str) -> str:
+        return emit.node("GatherElements", x, indices, axis=self.axis)
+
+
+@register_gradient(TakeAlongAxis)
+def _take_along_axis_gradient(
+    op: TakeAlongAxis, g: Tensor, y: Tensor, x: Tensor, indices: Tensor
+) -> tuple[Tensor, None]:
+    return ScatterAdd(op.axis, x.shape[op.axis])(g, indices), None
+
+
+@dataclass(frozen=True)
+class ScatterAdd(Op):
+    """Zeros of length `size` along `axis`, to which each update is added at its index."""
+
+    axis: int
+    size: Dim
+
+    def infer(self, updates: TensorType, indices: TensorType) -> TensorType:
+        if updates.shape != indices.shape:
+            raise ShapeError(f"cannot scatter {updates} by {indices}: their shapes differ")
+        return updates.with_shape(replace_at(updates.shape, self.axis, self.size))
+
+    def evaluate(self, updates: Array, indices: Array) -> Array:
+        result = np.zeros(replace_at(updates.shape, self.axis, self.size), updates.dtype)
+        grid = np.indices(indices.shape, sparse=True)
+        np.add.at(result, replace_at(grid, self.axis, indices), updates)
+        return result
+
+    def to_onnx(self, emit: Emitter, updates: str, indices: str) -> str:
+        # ScatterND would need fewer indices, but loses repeated updates on several threads.
+        result = self.infer(emit.type_of(updates), emit.type_of(indices))
+        zeros = emit.node("Expand", emit.constant(0, result.dtype), emit.sizes(result.shape))
+        return emit.node(
+            "ScatterElements", zeros, indices, updates, axis=self.axis, reduction="add"
+        )
+
+
+@register_gradient(ScatterAdd)
+def _scatter_add_gradient(
+    op: ScatterAdd, g: Tensor, y: Tensor, updates: Tensor, indices: Tensor
+) -> tuple[Tensor, None]:
+    return TakeAlongAxis(op.axis)(g, indices), None
+
+
+def as_indices(indices: TensorLike) -> Tensor:
+    tensor = as_tensor(indices)
+    require_kind("index with", tensor.type, "iu")
+    return tensor.astype(INT64)
+
+
+def take(x: TensorLike, indices: TensorLike, axis: int | None = None) -> Tensor:
+    """The slices of `x` at `indices` along `axis`, or its elements if `axis` is None."""
+    x = as_tensor(x)
+    if axis is None:
+        x, axis = x.reshape(-1), 0
+    axis = normalize_axis(axis, x.ndim)
+    return Take(axis)(x, checked_indices(indices, x, axis))
+
+
+def take_along_axis(x: TensorLike, indices: TensorLike, axis: int = -1) -> Tensor:
+    """For each index, that element of `x` along `axis`. The other axes broadcast."""
+    x = as_tensor(x)
+    axis = normalize_axis(axis, x.ndim)
+    indices = checked_indices(indices, x, axis)
+    if indices.ndim != x.ndim:
+        raise ShapeError(f"cannot index {x.type} along an axis by {indices.type}: ranks differ")
+    others = [t.type.with_shape(replace_at(t.shape, axis, 1)) for t in (x, indices)]
+    shape = broadcast_shapes(f"index along axis {axis} with", *others)
+    operands = [broadcast_to(t, replace_at(shape, axis, t.shape[axis])) for t in (x, indices)]
+    return TakeAlongAxis(axis)(*operands)
+
+
+def checked_indices(indices: TensorLike, x: Tensor, axis: int) -> Tensor:
+    """`indices` as int64. Those known now are checked against the axis now."""
+    tensor, size = as_indices(indices), x.shape[axis]
+    if not isinstance(indices, Tensor) and isinstance(size, int) and not tensor.op.size_names:
+        values = np.asarray(indices)
+        if (outside := (values < -size) | (values >= size)).any():
+            first = values[outside].flat[0]
+            raise ShapeError(f"index {first} is out of range for axis {axis} of {x.type}")
+    return tensor

@@ -1,0 +1,154 @@
+"""Reductions over axes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from gradir.ir import (
+    BOOL,
+    INT64,
+    Array,
+    Axes,
+    Emitter,
+    Op,
+    Shape,
+    ShapeError,
+    Tensor,
+    TensorLike,
+    TensorType,
+    product,
+    register_gradient,
+)
+from gradir.ir.types import normalize_axes, normalize_axis, require_kind
+from gradir.ops.creation import as_tensor
+from gradir.ops.elementwise import equal
+from gradir.ops.shape import broadcast_to, squeeze
+from gradir.ops.slicing import replace_at
+
+
+@dataclass(frozen=True)
+class Reduction(Op):
+    """Reduces sorted, non-empty `axes` to size 1. The rank stays, which keeps rewrites simple."""
+
+    function: ClassVar[Callable[..., Any]]
+    axes: tuple[int, ...]
+
+    def infer(self, x: TensorType) -> TensorType:
+        require_kind(f"take the {self.kind.lower()} of", x, "fiu")
+        return x.with_shape(1 if axis in self.axes else dim for axis, dim in enumerate(x.shape))
+
+    def evaluate(self, x: Array) -> Any:
+        return type(self).function(x, self.axes, keepdims=True)
+
+    def to_onnx(self, emit: Emitter, x: str) -> str:
+        return emit.node(f"Reduce{self.kind}", x, emit.sizes(self.axes))
+
+    @classmethod
+    def over(cls, x: TensorLike, axis: Axes, keepdims: bool) -> Tensor:
+        x = as_tensor(x)
+        axes = tuple(sorted(normalize_axes(axis, x.ndim)))
+        reduced = cls(axes)(x) if axes else x
+        return reduced if keepdims else squeeze(reduced, axes)
+
+
+class Sum(Reduction):
+    function = np.sum
+
+
+@register_gradient(Sum)
+def _sum_gradient(op: Sum, g: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]:
+    return (broadcast_to(g, x.shape),)
+
+
+class Max(Reduction):
+    function = np.max
+
+
+class Min(Reduction):
+    function = np.min
+
+
+@register_gradient(Max, Min)
+def _extremum_gradient(op: Reduction, g: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]:
+    winners = equal(x, y).astype(x.dtype)
+    return (winners * (g / winners.sum(op.axes, keepdims=True)),)
+
+
+@dataclass(frozen=True)
+class ArgMax(Op):
+    """The index of the first maximum. The rank stays."""
+
+    axis: int
+
+    def infer(self, x: TensorType) -> TensorType:
+        require_kind("take the argmax of", x, "fiu")
+        return TensorType(INT64, replace_at(x.shape, self.axis, 1))
+
+    def evaluate(self, x: Array) -> Any:
+        return x.argmax(self.axis, keepdims=True)
+
+    def to_onnx(self, emit: Emitter, x: str) -> str:
+        return emit.node("ArgMax", x, axis=self.axis)
+
+
+def sum(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """The sum over `axis`, or over everything. Booleans are counted."""
+    x = as_tensor(x)
+    return Sum.over(x.astype(INT64) if x.dtype == BOOL else x, axis, keepdims)
+
+
+def mean(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """The mean over `axis`, or over everything. That of integers or booleans is float32."""
+    x = as_tensor(x)
+    count = product(x.shape[a] for a in normalize_axes(axis, x.ndim))
+    wide = x if x.type.is_float and x.dtype.itemsize > 2 else x.astype("float32")
+    result = sum(wide, axis, keepdims=keepdims) / count
+    return result.astype(x.dtype) if x.type.is_float else result
+
+
+def max(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """The greatest element. Equal ones share the gradient evenly."""
+    return Max.over(x, axis, keepdims)
+
+
+def min(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """The least element. Equal ones share the gradient evenly."""
+    return Min.over(x, axis, keepdims)
+
+
+def any(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    # Counting in float32 has a kernel everywhere, and cannot round a count down to 0.
+    return sum(as_tensor(x).astype(BOOL).astype("float32"), axis, keepdims=keepdims) > 0
+
+
+def all(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    return ~any(~as_tensor(x).astype(BOOL), axis, keepdims=keepdims)
+
+
+def argmax(x: TensorLike, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+    """The index of the first greatest element along `axis`, or in the flattened tensor."""
+    x = as_tensor(x)
+    if axis is None:
+        return ArgMax(0)(x.reshape(-1)).reshape([1] * x.ndim if keepdims else [])
+    indices = ArgMax(normalize_axis(axis, x.ndim))(x)
+    return indices if keepdims else squeeze(indices, axis)
+
+
+def argmin(x: TensorLike, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+    """The index of the first least element along `axis`, or in the flattened tensor."""
+    return argmax(-as_tensor(x), axis, keepdims=keepdims)
+
+
+def sum_to(x: Tensor, shape: Shape) -> Tensor:
+    """Undo the broadcasting of `shape` to the shape of `x`."""
+    if x.shape == shape:
+        return x
+    aligned = (1,) * (x.ndim - len(shape)) + shape
+    stretched = [axis for axis, dim in enumerate(x.shape) if dim != aligned[axis]]
+    if len(aligned) != x.ndim or [axis for axis in stretched if aligned[axis] != 1]:
+        raise ShapeError(f"{x.type.with_shape(shape)} does not broadcast to {x.type}")
+    return sum(x, stretched, keepdims=True).reshape(shape)

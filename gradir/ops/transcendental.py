@@ -1,0 +1,116 @@
+"""Elementwise functions of one float: roots, exponentials, trigonometry."""
+
+from __future__ import annotations
+
+import math
+from typing import ClassVar
+
+import numpy as np
+
+from gradir.ir import Array, Tensor, TensorLike, register_gradient
+from gradir.ops.elementwise import Elementwise
+
+
+class Smooth(Elementwise):
+    """A differentiable function of one float."""
+
+    kinds: ClassVar[str] = "f"
+
+    def chain(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
+        """`g` times the derivative at `x`, where the result is `y`."""
+        raise NotImplementedError
+
+
+@register_gradient(Smooth)
+def _smooth_gradient(op: Smooth, g: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]:
+    return (op.chain(g, y, x),)
+
+
+class Exp(Smooth):
+    function = np.exp
+
+    def chain(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
+        return g * y
+
+
+class Log(Smooth):
+    function = np.log
+
+    def chain(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
+        return g / x
+
+
+class Sqrt(Smooth):
+    function = np.sqrt
+
+    def chain(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
+        return g * 0.5 / y
+
+
+class Sin(Smooth):
+    function = np.sin
+
+    def chain(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
+        return g * cos(x)
+
+
+class Cos(Smooth):
+    function = np.cos
+
+    def chain(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
+        return -(g * sin(x))
+
+
+class Tanh(Smooth):
+    function = np.tanh
+
+    def chain(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
+        return g * (1 - y * y)
+
+
+class Sigmoid(Smooth):
+    def evaluate(self, x: Array) -> Array:
+        result: Array = np.exp(-np.logaddexp(0, -x))
+        return result
+
+    def chain(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
+        return g * (y * (1 - y))
+
+
+class Erf(Smooth):
+    function = np.vectorize(math.erf, otypes=[float])
+
+    def chain(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
+        return g * (exp(-(x * x)) * (2 / math.sqrt(math.pi)))
+
+
+def exp(x: TensorLike) -> Tensor:
+    return Exp().of(x)
+
+
+def log(x: TensorLike) -> Tensor:
+    return Log().of(x)
+
+
+def sqrt(x: TensorLike) -> Tensor:
+    return Sqrt().of(x)
+
+
+def sin(x: TensorLike) -> Tensor:
+    return Sin().of(x)
+
+
+def cos(x: TensorLike) -> Tensor:
+    return Cos().of(x)
+
+
+def tanh(x: TensorLike) -> Tensor:
+    return Tanh().of(x)
+
+
+def sigmoid(x: TensorLike) -> Tensor:
+    return Sigmoid().of(x)
+
+
+def erf(x: TensorLike) -> Tensor:
+    return Erf().of(x)

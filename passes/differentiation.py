@@ -1,0 +1,54 @@
+"""Appends gradients to a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+from gradir import ops
+from gradir.autodiff import gradients
+from gradir.ir import Graph, GraphError, OptionError
+from gradir.ir.errors import suggest
+
+
+def differentiate(
+    graph: Graph,
+    of: str,
+    wrt: str | Iterable[str],
+    *,
+    cotangent: bool = False,
+    suffix: str = "_grad",
+) -> Graph:
+    """`graph` with an output `<name><suffix>` for each tensor that `wrt` names. Globs are allowed.
+
+    The sum of the tensor `of` is differentiated. With `cotangent`, an added input `<of><suffix>`
+    weights that sum.
+    """
+    y = graph.tensor(of)
+    floats = [name for name, tensor in graph.named_tensors.items() if tensor.type.is_float]
+    patterns = [wrt] if isinstance(wrt, str) else list(wrt)
+    names = select_names(
+        patterns, [*floats, *(p for p in patterns if p in graph.named_tensors)], "tensor"
+    )
+    for name in [*names, *([of] if cotangent else [])]:
+        if name + suffix in graph.named_tensors:
+            hint = "choose another suffix"
+            raise GraphError(f"the graph already has a tensor named {name + suffix!r}", hint=hint)
+    weights = [ops.input(of + suffix, y.shape, y.dtype)] if cotangent else []
+    found = gradients(y, [graph.tensor(name) for name in names], *weights)
+    added = {name + suffix: dx for name, dx in zip(names, found, strict=True)}
+    return graph.replace(
+        outputs={**graph.outputs, **added}, inputs=[*graph.inputs.values(), *weights]
+    )
+
+
+def select_names(patterns: str | Iterable[str], known: Iterable[str], what: str) -> list[str]:
+    """The known names that match. A pattern that is itself a name means only that one."""
+    names = dict.fromkeys(known)
+    selected: list[str] = []
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        matches = [pattern] if pattern in names else [n for n in names if fnmatchcase(n, pattern)]
+        if not matches:
+            raise OptionError(f"no {what} matches {pattern!r}", hint=suggest(pattern, names))
+        selected += matches
+    return list(dict.fromkeys(selected))

@@ -1,0 +1,61 @@
+"""The order of the optimisation passes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from numbers import Integral
+from typing import TypeAlias
+
+from gradir.ir import CPU, Graph, OptionError, Target, require_choice
+from gradir.ir.dims import names_in
+from gradir.ir.errors import suggest
+from gradir.passes.report import Report, Stage, collecting_notes
+from gradir.passes.simplification import simplify
+
+Pass: TypeAlias = Callable[[Graph], Graph]
+ATROUS_MODES = ("auto", "space-to-batch", "dilated")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """What `gr.optimize` and `gr.compile` share."""
+
+    target: Target = CPU
+    atrous: str = "auto"
+    sizes: Mapping[str, int] | None = None
+    report: Report | None = None
+
+    def __post_init__(self) -> None:
+        require_choice("atrous", self.atrous, ATROUS_MODES)
+        if not isinstance(self.report, Report | None):
+            raise OptionError(f"report must be a gr.Report(), not {self.report!r}")
+
+
+def optimize(graph: Graph, options: Options) -> Graph:
+    """Run every pass. The named sizes that `options` fixes must have been fixed already."""
+    stages = [Stage("input", graph)]
+    for name, run in _passes(options):
+        with collecting_notes() as notes:
+            graph = run(graph)
+        if options.report is not None:
+            stages.append(Stage(name, graph, tuple(notes)))
+    if options.report is not None:
+        options.report.stages[:] = stages
+    return graph
+
+
+def _passes(options: Options) -> Iterator[tuple[str, Pass]]:
+    yield "simplify", simplify
+
+
+def fix_sizes(graph: Graph, sizes: Mapping[str, int] | None) -> Graph:
+    """`graph` with the named sizes that the user gave."""
+    dims = (dim for tensor in graph.inputs.values() for dim in tensor.shape)
+    known = sorted(name.text for name in names_in(dims))
+    for name, size in (sizes or {}).items():
+        if name not in known:
+            raise OptionError(f"no input has a size named {name!r}", hint=suggest(name, known))
+        if not isinstance(size, Integral) or size < 1:
+            raise OptionError(f"size {name!r} must be a positive integer, not {size!r}")
+    return graph.with_sizes({name: int(size) for name, size in (sizes or {}).items()})

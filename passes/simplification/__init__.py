@@ -1,0 +1,23 @@
+"""Local rewrites that always pay: folding, algebra, shapes and broadcasts."""
+
+from __future__ import annotations
+
+from gradir.ir import Graph, rewrite
+from gradir.passes.simplification import algebra, broadcasts, folding, shapes
+
+RULES = (*folding.RULES, *algebra.RULES, *shapes.RULES, *broadcasts.RULES)
+
+
+def eliminate_common_subexpressions(graph: Graph) -> Graph:
+    """Compute equal ops on equal operands once."""
+    return rewrite(graph)
+
+
+def fold_constants(graph: Graph) -> Graph:
+    """Replace what depends only on constants by its value, unless that is much larger."""
+    return rewrite(graph, folding.RULES)
+
+
+def simplify(graph: Graph) -> Graph:
+    """Merge equal nodes, fold constants, and simplify algebra and shapes."""
+    return rewrite(graph, RULES)

@@ -1,0 +1,69 @@
+"""Moves broadcasts down the graph, so that work is done on the small tensor, or not at all."""
+
+from __future__ import annotations
+
+from gradir import ops
+from gradir.ir import FLOAT16, Tensor, product, rewrites
+from gradir.ops.elementwise import Elementwise
+from gradir.ops.reduction import Sum
+from gradir.ops.shape import Broadcast, Reshape, Transpose
+from gradir.ops.slicing import Slice
+
+
+def before_broadcast(x: Tensor) -> Tensor:
+    """The tensor that `x` repeats, or else `x`."""
+    return x.inputs[0] if isinstance(x.op, Broadcast) and not x.op.uncertain else x
+
+
+@rewrites(Broadcast)
+def settle_broadcast(tensor: Tensor) -> Tensor | None:
+    """Once the sizes are known a broadcast is certain, and two certain ones merge."""
+    (x,) = tensor.inputs
+    fits = all(old in (1, new) for old, new in zip(x.shape, tensor.shape, strict=True))
+    if fits and (before_broadcast(tensor) is tensor or before_broadcast(x) is not x):
+        return ops.broadcast_to(before_broadcast(x), tensor.shape)
+    return None
+
+
+@rewrites(Elementwise, Transpose)
+def broadcast_afterwards(tensor: Tensor) -> Tensor | None:
+    operands = tuple(map(before_broadcast, tensor.inputs))
+    if operands == tensor.inputs:
+        return None
+    return ops.broadcast_to(tensor.op(*operands), tensor.shape)
+
+
+@rewrites(Reshape, Slice)
+def refill(tensor: Tensor) -> Tensor | None:
+    """A repeated scalar is the same in any shape."""
+    (x,) = tensor.inputs
+    value = before_broadcast(x)
+    if value is x or value.size != 1:
+        return None
+    return ops.broadcast_to(value.reshape(()), tensor.shape)
+
+
+@rewrites(Reshape)
+def reshape_before_broadcast(tensor: Tensor) -> Tensor | None:
+    """For reshapes that only add or remove axes of size 1."""
+    (x,) = tensor.inputs
+    small = before_broadcast(x)
+    if small is x or [n for n in x.shape if n != 1] != [n for n in tensor.shape if n != 1]:
+        return None
+    sizes = iter(n for n, whole in zip(small.shape, x.shape, strict=True) if whole != 1)
+    shape = [1 if whole == 1 else next(sizes) for whole in tensor.shape]
+    return ops.broadcast_to(small.reshape(shape), tensor.shape)
+
+
+@rewrites(Sum)
+def count_repeats(tensor: Tensor) -> Tensor | None:
+    match tensor:
+        case Tensor(Sum(axes) as total, [x]) if x.dtype != FLOAT16:  # the count could overflow
+            small = before_broadcast(x)
+            repeats = product(x.shape[axis] for axis in axes if small.shape[axis] == 1)
+            if small is not x and repeats != 0:
+                return ops.broadcast_to(total(small) * repeats, tensor.shape)
+    return None
+
+
+RULES = (settle_broadcast, broadcast_afterwards, refill, reshape_before_broadcast, count_repeats)

@@ -1,0 +1,59 @@
+"""The table of ops. Each file in tests/core/rows lists `ROWS`, which all get the same checks."""
+
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+import gradir as gr
+
+SIZES = ({"n": 1, "h": 6, "w": 5}, {"n": 3, "h": 7, "w": 8})
+"""The values that each row's named sizes take in turn."""
+
+
+@dataclass(frozen=True)
+class Operand:
+    shape: tuple
+    sample: Callable = lambda rng, shape: rng.normal(size=shape)
+    dtype: str | None = None
+    """None stands for the float type under test."""
+
+
+def positive(*shape):
+    return Operand(shape, lambda rng, shape: rng.uniform(0.5, 2, shape))
+
+
+def integers(low, high, *shape, dtype="int64"):
+    return Operand(shape, lambda rng, shape: rng.integers(low, high, shape), dtype)
+
+
+def booleans(*shape):
+    return integers(0, 2, *shape, dtype="bool")
+
+
+class Row:
+    """`build` applied to operands, which are `Operand`s or the shapes of normal floats.
+
+    `reference` computes the same from NumPy arrays, independently.
+    """
+
+    def __init__(self, name, build, *operands, reference=None):
+        self.name, self.build, self.reference = name, build, reference
+        self.operands = [x if isinstance(x, Operand) else Operand(x) for x in operands]
+
+    def inputs(self, dtype):
+        return [gr.input(f"x{i}", x.shape, x.dtype or dtype) for i, x in enumerate(self.operands)]
+
+    def feeds(self, dtype, sizes, rng):
+        return {
+            f"x{i}": np.asarray(x.sample(rng, [sizes.get(n, n) for n in x.shape]), x.dtype or dtype)
+            for i, x in enumerate(self.operands)
+        }
+
+
+def all_rows():
+    files = sorted((Path(__file__).parents[1] / "core" / "rows").glob("*.py"))
+    modules = [importlib.import_module(f"tests.core.rows.{file.stem}") for file in files]
+    return [row for module in modules for row in module.ROWS]
