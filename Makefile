@@ -1,14 +1,20 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# PyTorch, TensorFlow and JAX are large, and stay out of the main environment.
+PEERS ?= .venv-peers
 
-.PHONY: demo test lint
+.PHONY: demo test test-peers lint
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/atrous_mnist.py
 
 test: lint
 	$(BIN)/pytest --numprocesses auto --quiet
+
+test-peers:
+	$(MAKE) VENV=$(PEERS) $(PEERS)/.peers
+	$(PEERS)/bin/pytest --quiet tests/peers
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
