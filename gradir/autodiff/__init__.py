@@ -1,4 +1,5 @@
 """Symbolic differentiation: the reverse sweep, and what builds on it."""
 
+from gradir.autodiff import control
 from gradir.autodiff.reverse import gradients
 from gradir.autodiff.sweep import Sweep, pull_back

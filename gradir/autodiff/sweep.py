@@ -41,7 +41,7 @@ class Sweep:
         for y, cotangent in seeds:
             self.pending[y].append(cotangent)
         self.nodes = upstream(self.pending)
-        self.active = _depending_on(xs, self.nodes)
+        self.active = depending_on(xs, self.nodes)
 
     def run(self) -> list[Tensor | None]:
         found: dict[Tensor, Tensor | None] = dict.fromkeys(self.xs)
@@ -135,7 +135,7 @@ def pull_back_through(
     return [gradients.get(x) for x in stand_ins]
 
 
-def _depending_on(xs: Collection[Tensor], nodes: Sequence[Node]) -> set[Tensor]:
+def depending_on(xs: Collection[Tensor], nodes: Sequence[Node]) -> set[Tensor]:
     """`xs` and the float tensors through which a gradient can flow back to them."""
     active = set(xs)
     for node in nodes:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeAlias
 
@@ -30,14 +31,18 @@ else:
 
 Axes: TypeAlias = int | Iterable[int] | None
 
+next_serial = itertools.count().__next__
+"""Numbers nodes as they are built, so that tracing can tell which ones a function made."""
+
 
 class Node:
     """An op applied to tensors. Nodes never change, and compare by identity."""
 
-    __slots__ = ("inputs", "op", "origin", "outputs")
+    __slots__ = ("inputs", "op", "origin", "outputs", "serial")
 
     def __init__(self, op: Op, inputs: Sequence[Tensor]) -> None:
         self.op = op
+        self.serial = next_serial()
         self.inputs = tuple(inputs)
         self.origin: Origin = current_origin()
         for operand in self.inputs:

@@ -20,6 +20,7 @@ from gradir.ops.arithmetic import (
     square,
     subtract,
 )
+from gradir.ops.branching import cond
 from gradir.ops.creation import (
     arange,
     as_operands,
@@ -51,6 +52,7 @@ from gradir.ops.elementwise import (
 )
 from gradir.ops.gather import take, take_along_axis
 from gradir.ops.indexing import getitem
+from gradir.ops.looping import scan
 from gradir.ops.products import matmul
 from gradir.ops.reduction import all, any, argmax, argmin, max, mean, min, sum, sum_to
 from gradir.ops.shape import (
