@@ -9,7 +9,7 @@ from gradir.files import PathLike
 from gradir.ir import Graph
 from gradir.passes import pipeline
 from gradir.passes.report import Report
-from gradir.runtime import Session
+from gradir.runtime import CudaOptions, Session
 from gradir.runtime.devices import choose_target
 
 
@@ -38,12 +38,15 @@ def compile(
     sizes: Mapping[str, int] | None = None,
     report: Report | None = None,
     threads: int | None = None,
+    cuda: CudaOptions | None = None,
 ) -> Session:
     """A session that optimises `graph` for the shapes that it is fed, and runs it.
 
     `device` is "auto", "cpu", "cuda" or "cuda:N". The other options are those of `optimize`.
     """
-    return Session(graph, device=device, atrous=atrous, sizes=sizes, report=report, threads=threads)
+    return Session(
+        graph, device=device, atrous=atrous, sizes=sizes, report=report, threads=threads, cuda=cuda
+    )
 
 
 def save(graph: Graph, path: PathLike, *, device: str = "auto") -> None:

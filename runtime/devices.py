@@ -6,18 +6,57 @@ import contextlib
 import ctypes
 import io
 import sys
+from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import onnxruntime as ort
 
 from gradir import ops
-from gradir.ir import CPU, CUDA, Graph, Target
+from gradir.ir import CPU, CUDA, Graph, OptionError, Target, require_choice
 from gradir.ir.errors import DeviceError
 from gradir.onnx import export
 
 _CUDA_PROVIDER = "CUDAExecutionProvider"
 _FATAL_ONLY = 4  # failures reach the user as exceptions, not as log lines too
+_CUDNN_SEARCHES = ("exhaustive", "heuristic", "default")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CudaOptions:
+    """How a session uses a GPU. On the CPU they have no effect."""
+
+    tf32: bool = True
+    """Round the operands of float32 products and convolutions to 10 bits, for speed."""
+    graphs: bool = True
+    """Replay a run as one CUDA graph, where its shapes are static and it has no control flow."""
+    cudnn_search: str = "exhaustive"
+    """How cuDNN picks a convolution's algorithm: "exhaustive", "heuristic" or "default"."""
+    cudnn_max_workspace: bool = True
+    """Let cuDNN use as much scratch memory as its fastest algorithm wants."""
+
+    def __post_init__(self) -> None:
+        require_choice("cudnn_search", self.cudnn_search, _CUDNN_SEARCHES)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """What onnxruntime is told, besides the model and the device."""
+
+    threads: int | None = None
+    cuda: CudaOptions = CudaOptions()
+    trace: Path | None = None
+    """Where to record the time of every kernel: the start of a file's name."""
+
+    def __post_init__(self) -> None:
+        if self.threads is not None and (not isinstance(self.threads, int) or self.threads < 1):
+            raise OptionError(f"threads must be a positive integer, not {self.threads!r}")
+        if not isinstance(self.cuda, CudaOptions):
+            raise OptionError(f"cuda must be a gr.runtime.CudaOptions(), not {self.cuda!r}")
+
+
+DEFAULT_SETTINGS = Settings()
 
 
 def choose_target(device: str) -> Target:
@@ -54,7 +93,8 @@ def cuda_problem(target: Target) -> str | None:
     try:
         with contextlib.redirect_stdout(io.StringIO()):
             ort.preload_dlls()
-            open_session(probe, target).run(None, {"x": [1.0]})
+            plain = Settings(cuda=CudaOptions(graphs=False))
+            open_session(probe, target, plain).run(None, {"x": [1.0]})
     except Exception:  # onnxruntime's errors share no base class
         return "NVIDIA's libraries do not load (pip install 'gradir[cuda]' provides them)"
     finally:
@@ -62,14 +102,26 @@ def cuda_problem(target: Target) -> str | None:
     return None
 
 
-def open_session(model: bytes, target: Target, threads: int | None = None) -> Any:
+def open_session(model: bytes, target: Target, settings: Settings = DEFAULT_SETTINGS) -> Any:
     options = ort.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
-    options.intra_op_num_threads = threads or 0
+    options.intra_op_num_threads = settings.threads or 0
+    if settings.trace:
+        options.enable_profiling, options.profile_file_prefix = True, str(settings.trace)
     providers: list[Any] = ["CPUExecutionProvider"]
     if target.is_cuda:
-        providers.insert(0, (_CUDA_PROVIDER, {"device_id": target.index}))
+        providers.insert(0, (_CUDA_PROVIDER, _provider_options(target, settings.cuda)))
     session = ort.InferenceSession(model, options, providers=providers, enable_fallback=0)
     if target.is_cuda and _CUDA_PROVIDER not in session.get_providers():
         raise DeviceError(f"onnxruntime fell back from {target} to the CPU")
     return session
+
+
+def _provider_options(target: Target, cuda: CudaOptions) -> dict[str, int | str]:
+    return {
+        "device_id": target.index,
+        "use_tf32": int(cuda.tf32),
+        "enable_cuda_graph": int(cuda.graphs),
+        "cudnn_conv_algo_search": cuda.cudnn_search.upper(),
+        "cudnn_conv_use_max_workspace": int(cuda.cudnn_max_workspace),
+    }

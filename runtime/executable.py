@@ -4,61 +4,54 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
-from gradir.ir import Array, Graph, GraphError, Target
+from gradir.ir import BOOL, Array, Graph, GraphError, Target, TensorType
 from gradir.ir.errors import FeedError
 from gradir.onnx import export
-from gradir.onnx.conventions import next_name
-from gradir.runtime.devices import open_session
+from gradir.runtime.bindings import Bindings
+from gradir.runtime.devices import DEFAULT_SETTINGS, Settings, open_session
 from gradir.runtime.state import StateBuffers
 
 
 class Executable:
-    def __init__(self, graph: Graph, target: Target, threads: int | None) -> None:
+    """It serves one set of input shapes, and `step` one set of state buffers."""
+
+    def __init__(self, graph: Graph, target: Target, settings: Settings = DEFAULT_SETTINGS) -> None:
         exported = export(graph, target, for_session=True)
+        self._target = target
         self._outputs = list(graph.outputs)
         self._checks = [check for check, _ in graph.checks]
-        self._fetched = [*self._outputs, *exported.check_outputs]
-        self._bindings: list[Any] = []
+        self._fetched = _buffer_types(graph)
+        self._fetched |= dict.fromkeys(exported.check_outputs, TensorType(BOOL, ()))
+        self._bindings: Bindings | None = None
+        replayable = target.is_cuda and None not in self._fetched.values() and _is_static(graph)
         try:
-            self._session = open_session(exported.model.SerializeToString(), target, threads)
+            self.session = _open(exported.model.SerializeToString(), target, settings, replayable)
         except Exception as error:  # onnxruntime's errors share no base class
             raise GraphError(f"onnxruntime cannot load the graph: {error}") from None
 
     def run(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
-        """Run a graph without updates. Several threads may do so at once."""
+        """Run a graph without updates on the CPU. Several threads may do so at once."""
         try:
-            values = self._session.run(self._fetched, feeds)
+            values = self.session.run(list(self._fetched), feeds)
         except Exception as error:
             raise _run_failure(error) from None
         return self._checked(values)
 
     def step(self, feeds: Mapping[str, Array], state: StateBuffers) -> dict[str, Array]:
-        """Run a graph with updates, and advance the state if all went well."""
-        self._bindings = self._bindings or [self._bind(state, side) for side in (0, 1)]
-        binding = self._bindings[state.current]
-        for name, array in feeds.items():
-            binding.bind_cpu_input(name, array)
-        for name in self._fetched:  # anew each time, since the caller keeps the last results
-            binding.bind_output(name)
+        """Run any graph through bound buffers, and advance the state if all went well."""
+        if self._bindings is None:
+            self._bindings = Bindings(self.session, self._target, feeds, self._fetched, state)
         try:
-            self._session.run_with_iobinding(binding)
+            values = self._bindings.run(feeds)
         except Exception as error:
             raise _run_failure(error) from None
-        values = binding.get_outputs_as_ortvaluevector()
-        results = self._checked([values[i].numpy().copy() for i in range(len(self._fetched))])
+        results = self._checked(values)
         state.swap()
         return results
-
-    def _bind(self, state: StateBuffers, side: int) -> Any:
-        binding = self._session.io_binding()
-        for name in self._fetched:
-            binding.bind_output(name)
-        for name, buffer in state.sets[side].items():
-            binding.bind_ortvalue_input(name, buffer)
-            binding.bind_ortvalue_output(next_name(name), state.sets[1 - side][name])
-        return binding
 
     def _checked(self, values: list[Array]) -> dict[str, Array]:
         for check, holds in zip(self._checks, values[len(self._outputs) :], strict=True):
@@ -67,6 +60,29 @@ class Executable:
             if not holds:
                 warnings.warn(check.message, RuntimeWarning, stacklevel=4)
         return dict(zip(self._outputs, values, strict=False))
+
+
+def _buffer_types(graph: Graph) -> dict[str, TensorType | None]:
+    """None where the size varies, or where onnxruntime hands an input back without writing it."""
+    fed = graph.inputs.keys() | graph.updates.keys()
+    return {
+        name: tensor.type if tensor.type.is_static and name not in fed else None
+        for name, tensor in graph.outputs.items()
+    }
+
+
+def _is_static(graph: Graph) -> bool:
+    """Whether every run launches the same kernels on the same sizes."""
+    return all(
+        not node.op.bodies and all(y.type.is_static for y in node.outputs) for node in graph.nodes
+    )
+
+
+def _open(model: bytes, target: Target, settings: Settings, replayable: bool) -> Any:
+    if replayable and settings.cuda.graphs:
+        with suppress(Exception):  # refused if some node has no CUDA kernel
+            return open_session(model, target, settings)
+    return open_session(model, target, replace(settings, cuda=replace(settings.cuda, graphs=False)))
 
 
 def _run_failure(error: Exception) -> FeedError:

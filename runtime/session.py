@@ -5,40 +5,47 @@ from __future__ import annotations
 import threading
 from collections import OrderedDict
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
+import numpy as np
 from numpy.typing import ArrayLike
 
-from gradir.ir import Array, Graph, GraphError, OptionError, ShapeError
+from gradir.ir import Array, Graph, GraphError, ShapeError
 from gradir.ir.binding import bind
 from gradir.ir.errors import FeedError
 from gradir.passes.pipeline import Options, fix_sizes, optimize
-from gradir.runtime.devices import require_device
+from gradir.runtime.devices import CudaOptions, Settings, require_device
 from gradir.runtime.executable import Executable
 from gradir.runtime.state import StateBuffers
 
 _CACHED_SHAPES = 8
+Signature: TypeAlias = frozenset[Any]
 
 
 class Session:
     """Runs a graph, optimised for each set of shapes that it is fed. `gr.compile` makes one."""
 
     def __init__(
-        self, graph: Graph, *, device: str = "auto", threads: int | None = None, **options: Any
+        self,
+        graph: Graph,
+        *,
+        device: str = "auto",
+        threads: int | None = None,
+        cuda: CudaOptions | None = None,
+        **options: Any,
     ) -> None:
         if not isinstance(graph, Graph):
             raise GraphError(
                 f"only a graph can be compiled, not a {type(graph).__name__}",
                 hint='write gr.Graph({"y": y})',
             )
-        if threads is not None and (not isinstance(threads, int) or threads < 1):
-            raise OptionError(f"threads must be a positive integer, not {threads!r}")
+        self.settings = Settings(threads=threads, cuda=CudaOptions() if cuda is None else cuda)
         self._options = Options(target=require_device(device), **options)
         self._graph = fix_sizes(graph, self._options.sizes)
-        self._threads = threads
+        self._is_bound = bool(graph.updates) or self._options.target.is_cuda
         changing = {name: graph.state[name] for name in graph.updates}
         self._buffers = StateBuffers(changing, self._options.target)
-        self._executables: OrderedDict[tuple[int, ...], Executable] = OrderedDict()
+        self._executables: OrderedDict[Signature, Executable] = OrderedDict()
         self._lock = threading.RLock()
 
     @property
@@ -71,26 +78,35 @@ class Session:
 
     def run(self, feeds: Mapping[str, ArrayLike] | None = None) -> dict[str, Array]:
         """The outputs for these inputs. A training step advances the state, unless it fails."""
-        arrays, sizes = bind(self._graph.inputs, {} if feeds is None else feeds)
         with self._lock:
-            executable = self._executable(sizes)
-            if self._graph.updates:
+            arrays, executable = self._prepare({} if feeds is None else feeds)
+            if self._is_bound:
                 return executable.step(arrays, self._buffers)
         return executable.run(arrays)
 
-    def _executable(self, sizes: Mapping[str, int]) -> Executable:
-        key = tuple(sizes.values())
-        if key not in self._executables:
-            self._executables[key] = self._specialize(sizes)
-            if len(self._executables) > _CACHED_SHAPES:
-                self._executables.popitem(last=False)
-        self._executables.move_to_end(key)
-        return self._executables[key]
-
-    def _specialize(self, sizes: Mapping[str, int]) -> Executable:
+    def optimized(self, sizes: Mapping[str, int]) -> Graph:
+        """The graph that runs when the named sizes have these values."""
         try:
             graph = self._graph.with_sizes(sizes)
         except ShapeError as error:
             given = ", ".join(f"{name} = {size}" for name, size in sizes.items())
             raise FeedError(f"with {given}, {error.cause}", origin=error.origin) from None
-        return Executable(optimize(graph, self._options), self._options.target, self._threads)
+        return optimize(graph, self._options)
+
+    def _prepare(self, feeds: Any) -> tuple[Mapping[str, Array], Executable]:
+        """Check the feeds, unless they look like earlier ones that needed no conversion."""
+        key = _signature(feeds) if isinstance(feeds, dict) else None
+        if key is None or key not in self._executables:
+            feeds, sizes = bind(self._graph.inputs, feeds)
+            key = _signature(feeds)
+            if key not in self._executables:
+                graph = self.optimized(sizes)
+                self._executables[key] = Executable(graph, self._options.target, self.settings)
+                if len(self._executables) > _CACHED_SHAPES:
+                    self._executables.popitem(last=False)
+        self._executables.move_to_end(key)
+        return feeds, self._executables[key]
+
+
+def _signature(feeds: Mapping[str, Any]) -> Signature:
+    return frozenset([type(x) is np.ndarray and (k, x.shape, x.dtype) for k, x in feeds.items()])

@@ -1,4 +1,4 @@
-"""Changing state, kept on the device."""
+"""Arrays that stay on the device, at fixed addresses."""
 
 from __future__ import annotations
 
@@ -9,17 +9,38 @@ import onnxruntime as ort
 
 from gradir.ir import Array, Target
 
+_ALIGNMENT = 64  # a cache line; NumPy promises less, which slows vector code
+
+
+class Buffer:
+    """Device memory that is bound to onnxruntime once, and then read and written in place."""
+
+    def __init__(self, initial: Array, target: Target) -> None:
+        array = _aligned_copy(initial)
+        self.value = ort.OrtValue.ortvalue_from_numpy(array, target.kind, target.index)
+        self._shared = None if target.is_cuda else array
+
+    def read(self) -> Array:
+        return np.array(self.value.numpy()) if self._shared is None else self._shared.copy()
+
+    def write(self, array: Array) -> None:
+        if self._shared is not None:
+            self._shared[...] = array
+        elif array.size:
+            self.value.update_inplace(array)
+
 
 class StateBuffers:
     """Two sets of buffers: a step reads one and writes the other, and then they swap.
 
     onnxruntime does not know of aliases, so writing in place would give wrong gradients. With two
-    sets, a step that fails or is interrupted also leaves the state as it was.
+    sets, a step that fails or is interrupted also leaves the state as it was, and one that
+    onnxruntime repeats, as it does to capture a CUDA graph, still advances it only once.
     """
 
     def __init__(self, values: Mapping[str, Array], target: Target) -> None:
         self.sets = [
-            {name: _on_device(value, target) for name, value in values.items()} for _ in range(2)
+            {name: Buffer(value, target) for name, value in values.items()} for _ in range(2)
         ]
         self.current = 0
 
@@ -27,13 +48,16 @@ class StateBuffers:
         self.current = 1 - self.current
 
     def read(self) -> dict[str, Array]:
-        return {name: np.array(buffer.numpy()) for name, buffer in self.sets[self.current].items()}
+        return {name: buffer.read() for name, buffer in self.sets[self.current].items()}
 
     def write(self, values: Mapping[str, Array]) -> None:
         for name, value in values.items():
-            if value.size:
-                self.sets[self.current][name].update_inplace(value)
+            self.sets[self.current][name].write(value)
 
 
-def _on_device(value: Array, target: Target) -> ort.OrtValue:
-    return ort.OrtValue.ortvalue_from_numpy(np.array(value), target.kind, target.index)
+def _aligned_copy(array: Array) -> Array:
+    raw = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % _ALIGNMENT
+    result = raw[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    result[...] = array
+    return result

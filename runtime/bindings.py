@@ -1,0 +1,72 @@
+"""Ties a loaded model's inputs, outputs and state to buffers on the device."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+
+from gradir.ir import Array, Target, TensorType
+from gradir.onnx.conventions import next_name
+from gradir.runtime.state import Buffer, StateBuffers
+
+
+class Bindings:
+    """Binds everything once for each side of the state, so that a call only copies its feeds.
+
+    An output without a type gets no buffer: onnxruntime allocates it anew in each run.
+    """
+
+    def __init__(
+        self,
+        session: Any,
+        target: Target,
+        feeds: Mapping[str, Array],
+        outputs: Mapping[str, TensorType | None],
+        state: StateBuffers,
+    ) -> None:
+        self._session, self._state = session, state
+        self._inputs = {name: Buffer(array, target) for name, array in feeds.items()}
+        self._outputs = {
+            name: None if type is None else Buffer(np.zeros(type.shape, type.dtype), target)
+            for name, type in outputs.items()
+        }
+        self._unbuffered = [name for name, type in outputs.items() if type is None]
+        self._sides = [(self._bind(side), _run_options(side, target)) for side in (0, 1)]
+
+    def run(self, feeds: Mapping[str, Array]) -> list[Array]:
+        """The outputs, in order. The next state is left in the set that is not the current one."""
+        binding, options = self._sides[self._state.current]
+        for name, buffer in self._inputs.items():
+            buffer.write(feeds[name])
+        for name in self._unbuffered:
+            binding.bind_output(name)
+        self._session.run_with_iobinding(binding, options)
+        allocated = binding.get_outputs() if self._unbuffered else []
+        return [
+            buffer.read() if buffer else np.array(allocated[index].numpy())
+            for index, buffer in enumerate(self._outputs.values())
+        ]
+
+    def _bind(self, side: int) -> Any:
+        binding = self._session.io_binding()
+        for name, buffer in (self._inputs | self._state.sets[side]).items():
+            binding.bind_ortvalue_input(name, buffer.value)
+        following = {next_name(k): buffer for k, buffer in self._state.sets[1 - side].items()}
+        for name, output in (self._outputs | following).items():
+            if output is None:
+                binding.bind_output(name)
+            else:
+                binding.bind_ortvalue_output(name, output.value)
+        return binding
+
+
+def _run_options(side: int, target: Target) -> Any:
+    if not target.is_cuda:
+        return None
+    # A CUDA graph replays the addresses that it captured, so each side needs its own.
+    options = ort.RunOptions()
+    options.add_run_config_entry("gpu_graph_id", str(side + 1))
+    return options

@@ -1,0 +1,125 @@
+"""Where a run's time goes, by node, by op and by the user's scopes."""
+
+from __future__ import annotations
+
+import json
+import re
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from gradir.ir import Graph, Node, OptionError, Target
+from gradir.ir.binding import bind
+from gradir.onnx import Export, export
+from gradir.runtime.executable import Executable
+from gradir.runtime.session import Session
+from gradir.runtime.state import StateBuffers
+
+RUNTIME_SCOPE = "(onnxruntime)"
+_WARM_UP_RUNS = 2
+_EVENT_SUFFIX = "_kernel_time"
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One node as onnxruntime ran it. `node` is None for those that it added itself."""
+
+    op: str
+    node: Node | None
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Median seconds per run. Tables have the slowest entry first."""
+
+    graph: Graph
+    """The optimised graph that ran."""
+    kernels: Sequence[Kernel]
+
+    @property
+    def total(self) -> float:
+        return sum(kernel.seconds for kernel in self.kernels)
+
+    @property
+    def seconds(self) -> dict[Node, float]:
+        """By node of `graph`. A fused kernel counts for one of its nodes."""
+        return {node: time for node, time in self._add_up(lambda k: k.node).items() if node}
+
+    def by_op(self) -> dict[str, float]:
+        """By the ONNX op, or onnxruntime's fused op, that ran."""
+        return self._add_up(lambda kernel: kernel.op)
+
+    def by_scope(self, depth: int | None = None) -> dict[str, float]:
+        """By scope, cut to `depth` levels. A layer's gradient and update count for the layer."""
+        return self._add_up(
+            lambda k: "/".join(k.node.origin.scope.split("/")[:depth]) if k.node else RUNTIME_SCOPE
+        )
+
+    def by_role(self) -> dict[str, float]:
+        return self._add_up(lambda k: str(k.node.origin.role) if k.node else RUNTIME_SCOPE)
+
+    def _add_up(self, key: Callable[[Kernel], Any]) -> dict[Any, float]:
+        totals: dict[Any, float] = defaultdict(float)
+        for kernel in self.kernels:
+            totals[key(kernel)] += kernel.seconds
+        return dict(sorted(totals.items(), key=lambda item: -item[1]))
+
+
+def profile(
+    model: Session | Graph, feeds: Mapping[str, ArrayLike] | None = None, runs: int = 10
+) -> Profile:
+    """Time each kernel of `runs` runs. A session's state does not advance.
+
+    On CUDA, where kernels run asynchronously, the times are those of their launches.
+    """
+    if not isinstance(runs, int) or runs < 1:
+        raise OptionError(f"runs must be a positive integer, not {runs!r}")
+    session = model if isinstance(model, Session) else Session(model)
+    arrays, sizes = bind(session.graph.inputs, {} if feeds is None else feeds)
+    graph, target, state = session.optimized(sizes), Target.parse(session.device), session.state
+    buffers = StateBuffers({name: state[name] for name in graph.updates}, target)
+    with TemporaryDirectory() as folder:
+        cuda = replace(session.settings.cuda, graphs=False)  # a replay hides its kernels
+        settings = replace(session.settings, cuda=cuda, trace=Path(folder, "trace"))
+        executable = Executable(graph, target, settings)
+        try:
+            for _ in range(_WARM_UP_RUNS + runs):
+                executable.step(arrays, buffers)
+                buffers.swap()  # back again, so that each run is the same step
+        finally:
+            trace = Path(executable.session.end_profiling())
+        events = json.loads(trace.read_bytes(), strict=False)
+    return Profile(graph, _kernels(events, export(graph, target, for_session=True)))
+
+
+def _kernels(events: Sequence[Mapping[str, Any]], exported: Export) -> list[Kernel]:
+    sources = dict(exported.sources)
+    for proto in exported.model.graph.node:
+        sources |= dict.fromkeys(proto.output, exported.sources[proto.name])
+    durations: dict[tuple[str, str], list[float]] = defaultdict(list)
+    busy_until = 0
+    for event in sorted(events, key=lambda event: (event["ts"], -event["dur"])):
+        # A kernel that ends within another belongs to that one's body, and is counted there.
+        end = event["ts"] + event["dur"]
+        if event["name"].endswith(_EVENT_SUFFIX) and end > busy_until:
+            op = event["args"]["op_name"]
+            busy_until = end if op in ("If", "Loop", "Scan") else 0
+            durations[op, event["name"].removesuffix(_EVENT_SUFFIX)].append(event["dur"] / 1e6)
+    return [
+        Kernel(op, _source(name, sources), statistics.median(times[_WARM_UP_RUNS:] or times))
+        for (op, name), times in durations.items()
+    ]
+
+
+def _source(name: str, sources: Mapping[str, Node]) -> Node | None:
+    """onnxruntime names a fused node after one of its nodes or values, and adds to the name."""
+    name = name.removeprefix("fused ")
+    cuts = [len(name), *reversed([match.start() for match in re.finditer("[/_]", name)])]
+    return next((sources[name[:cut]] for cut in cuts if name[:cut] in sources), None)
