@@ -1,6 +1,6 @@
 """The ops, a file for each family, and NumPy-style functions over them."""
 
-from gradir.ops import activation, blocking, convolution
+from gradir.ops import activation, blocking, convolution, fence
 from gradir.ops.arithmetic import (
     abs,
     add,
