@@ -1,7 +1,19 @@
-"""Runs graphs on onnxruntime."""
+"""Runs and trains graphs on onnxruntime."""
 
+from gradir.runtime.checkpoints import load_checkpoint, save_checkpoint
 from gradir.runtime.devices import CudaOptions
+from gradir.runtime.metrics import evaluate
 from gradir.runtime.profiling import Profile, profile
 from gradir.runtime.session import Session
+from gradir.runtime.training import train
 
-__all__ = ["CudaOptions", "Profile", "Session", "profile"]
+__all__ = [
+    "CudaOptions",
+    "Profile",
+    "Session",
+    "evaluate",
+    "load_checkpoint",
+    "profile",
+    "save_checkpoint",
+    "train",
+]

@@ -1,0 +1,128 @@
+"""Reads and writes files of named arrays: .npz, .npy and .safetensors. Nothing is unpickled."""
+
+from __future__ import annotations
+
+import io
+import json
+import warnings
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from gradir.files import PathLike, write_atomically
+from gradir.ir import Array
+from gradir.ir.errors import FileError, GradirError
+
+SUFFIXES = (".npz", ".npy", ".safetensors")
+_KINDS = {"F": "f", "I": "i", "U": "u"}
+
+
+def read_arrays(path: PathLike) -> dict[str, Array]:
+    """The arrays in a file, whose format is told by its content. A lone array has the name ""."""
+    path = Path(path)
+    with _reading(path, "an array file"), path.open("rb") as file:
+        start = file.read(64)
+    if start.startswith(b"PK"):
+        return _read_npz(path)
+    if start.startswith(np.lib.format.MAGIC_PREFIX):
+        with _reading(path, "a .npy file"):  # mapped, so that it may be larger than the memory
+            return {"": np.load(path, mmap_mode="r", allow_pickle=False)}
+    if start[8:9] == b"{":
+        return read_safetensors(path)[0]
+    if start.startswith(b"version https://git-lfs"):
+        raise FileError(f"{path} is a Git LFS pointer, not the data", hint="run git lfs pull")
+    cause = "is not a .npz, .npy or .safetensors file" if start else "is empty"
+    raise FileError(f"{path} {cause}", hint="save the arrays with numpy.savez")
+
+
+def read_safetensors(path: Path) -> tuple[dict[str, Array], dict[str, str]]:
+    """The arrays and the metadata. bfloat16, which NumPy lacks, becomes float32."""
+    with _reading(path, "a safetensors file"):
+        content = path.read_bytes()
+        arrays = {
+            name: _decode(path, entry["dtype"], entry["data"]).reshape(entry["shape"])
+            for name, entry in safetensors.deserialize(content)  # type: ignore[no-untyped-call]
+        }
+        header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+        return dict(sorted(arrays.items())), header.get("__metadata__") or {}
+
+
+def write_arrays(path: PathLike, arrays: Mapping[str, Array]) -> None:
+    """Write the format that the suffix names."""
+    path, buffer = Path(path), io.BytesIO()
+    require_array_path(path, len(arrays))
+    if path.suffix == ".safetensors":
+        buffer.write(safetensors.numpy.save({k: np.array(v, order="C") for k, v in arrays.items()}))
+    elif path.suffix == ".npy":
+        np.save(buffer, next(iter(arrays.values())))
+    else:
+        with zipfile.ZipFile(buffer, "w") as archive:  # savez refuses some names, such as "file"
+            for name, array in arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array)
+    write_atomically({path: buffer.getvalue()})
+
+
+def require_array_path(path: Path, count: int) -> None:
+    if path.suffix not in SUFFIXES:
+        raise FileError(f"cannot write arrays to {path}", hint=f"end it in {', '.join(SUFFIXES)}")
+    if path.suffix == ".npy" and count != 1:
+        raise FileError(f"{path} can hold one array, not {count}", hint="end it in .npz")
+
+
+def _read_npz(path: Path) -> dict[str, Array]:
+    with _reading(path, "a .npz file"), path.open("rb") as file, np.load(file) as archive:
+        if any(name.endswith("data.pkl") for name in archive.files):
+            hint = "save its tensors with numpy.savez or safetensors"
+            raise FileError(f"{path} was pickled by torch.save", hint=hint)
+        arrays = {}
+        for name in archive.files:
+            try:
+                member = archive[name]
+            except ValueError as error:
+                if not _is_pickled(error):
+                    raise
+                continue  # such as a list of class names; if it is needed, it is reported missing
+            if isinstance(member, np.ndarray):
+                arrays[name] = member
+    if not arrays:
+        raise FileError(f"{path} holds no arrays of numbers")
+    return arrays
+
+
+def _decode(path: Path, code: str, data: bytes) -> Array:
+    if code == "BF16":
+        return (np.frombuffer(data, "<u2").astype(np.uint32) << 16).view(np.float32)
+    if code == "BOOL":
+        return np.frombuffer(data, np.uint8) != 0
+    if code[0] not in _KINDS or code[1:] not in ("8", "16", "32", "64"):
+        raise FileError(f"{path} holds {code} values, which gradir cannot read")
+    return np.frombuffer(data, np.dtype(f"<{_KINDS[code[0]]}{int(code[1:]) // 8}"))
+
+
+def _is_pickled(error: Exception) -> bool:
+    return "allow_pickle" in str(error) or "Python objects" in str(error)
+
+
+@contextmanager
+def _reading(path: Path, what: str) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # NumPy parses headers as Python source
+            yield
+    except GradirError:
+        raise
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError) as error:
+        raise FileError(f"cannot read {path}: {error.strerror}") from None
+    except MemoryError:
+        raise FileError(f"{path} is damaged, or too large for this machine's memory") from None
+    except Exception as error:  # zipfile, zlib, ast and safetensors each have their own
+        if _is_pickled(error):
+            hint = "save arrays of numbers with numpy.savez"
+            raise FileError(f"{path} holds pickled Python objects", hint=hint) from None
+        detail = str(error).partition("\n")[0][:200]
+        raise FileError(f"{path} is truncated or damaged, or is not {what} ({detail})") from None

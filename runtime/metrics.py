@@ -1,0 +1,56 @@
+"""Means of a graph's scalar outputs over many batches."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from gradir.ir import Array, Graph, GraphError
+from gradir.runtime.batches import Batch, Data, as_batches
+from gradir.runtime.session import Session
+
+
+@dataclass
+class Means:
+    """Each batch counts by its number of examples, so a ragged last one does not distort them."""
+
+    sums: dict[str, float] = field(default_factory=dict)
+    examples: int = 0
+
+    def add(self, graph: Graph, batch: Batch, outputs: Mapping[str, Array]) -> None:
+        lengths = (len(batch[name]) for name, tensor in graph.inputs.items() if tensor.ndim)
+        examples = next(lengths, 1)
+        self.examples += examples
+        for name in scalar_outputs(graph):
+            self.sums[name] = self.sums.get(name, 0.0) + outputs[name].item() * examples
+
+    def result(self) -> dict[str, float]:
+        return {name: total / self.examples for name, total in self.sums.items() if self.examples}
+
+
+def scalar_outputs(graph: Graph) -> list[str]:
+    return [name for name, tensor in graph.outputs.items() if tensor.size == 1]
+
+
+def evaluate(session: Session, data: Data, *, batch_size: int | None = None) -> dict[str, float]:
+    """The mean of each scalar output over `data`, which is given as to `train`."""
+    require_evaluation(session)
+    return measure(session, as_batches(data, session.graph.inputs, batch_size).epoch(0)).result()
+
+
+def measure(session: Session, batches: Iterable[Batch]) -> Means:
+    means = Means()
+    for batch in batches:
+        means.add(session.graph, batch, session.run(batch))
+    return means
+
+
+def require_evaluation(session: Session) -> None:
+    if not isinstance(session, Session):
+        cause = f"evaluation needs a session, not a {type(session).__name__}"
+        raise GraphError(cause, hint="make one with gr.compile")
+    if session.graph.updates.keys() & session.graph.parameters.keys():
+        hint = "compile the inference graph: graph.with_state(session.state)"
+        raise GraphError("evaluating a training step would train it", hint=hint)
+    if not scalar_outputs(session.graph):
+        raise GraphError("the graph has no scalar output to average", hint="add one with gr.mean")

@@ -1,0 +1,156 @@
+"""The training loop."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from gradir.files import PathLike
+from gradir.ir import Array, GraphError, OptionError
+from gradir.ir.errors import FeedError, GradirError
+from gradir.runtime.batches import Batches, Data, as_batches, require_count
+from gradir.runtime.interrupts import deferred_interrupts
+from gradir.runtime.metrics import Means, measure, require_evaluation, scalar_outputs
+from gradir.runtime.progress import ProgressBar
+from gradir.runtime.resuming import History, Position, RunFile
+from gradir.runtime.session import Session
+
+
+def train(
+    session: Session,
+    data: Data,
+    *,
+    epochs: int = 1,
+    batch_size: int | None = None,
+    shuffle: bool = True,
+    seed: int = 0,
+    validation: tuple[Session, Data] | None = None,
+    checkpoint: PathLike | None = None,
+    checkpoint_every: int | None = None,
+    resume: bool = False,
+    progress: bool = True,
+) -> History:
+    """Run a training step over `data`, and return each scalar output's mean for each epoch.
+
+    `data` is a dict of arrays, which is shuffled and cut into batches (of 32 by default); or an
+    iterable of batches; or a function from the epoch's number, from 0, to such an iterable.
+    `validation` is an inference session and its data: after each epoch the session receives the
+    trained state, and its means join the history as `validation_<name>`.
+
+    The file `checkpoint` is written now and then (or every `checkpoint_every` steps), on Ctrl-C
+    and at the end. With `resume`, training continues from it if it exists.
+    """
+    _require_training(session)
+    require_count("epochs", epochs)
+    require_count("seed", seed, least=0)
+    if checkpoint_every is not None:
+        require_count("checkpoint_every", checkpoint_every)
+    if checkpoint is None and (resume or checkpoint_every):
+        raise OptionError("resume and checkpoint_every need a checkpoint path")
+    for given in [data, *(validation or ())]:
+        if epochs > 1 and isinstance(given, Iterator):
+            hint = "pass a function that takes the epoch's number and returns the batches"
+            raise FeedError("an iterator is used up after one epoch", hint=hint)
+    batches = as_batches(data, session.graph.inputs, batch_size, int(seed) if shuffle else None)
+    validator = None if validation is None else _Validator(*validation, batch_size)
+    file = None
+    if checkpoint is not None:
+        file = RunFile(Path(checkpoint), session, batches.settings, checkpoint_every)
+    position = file.start(resume) if file else Position()
+    with (
+        deferred_interrupts(enabled=file is not None) as interrupts,
+        ProgressBar(epochs, batches.count, visible=progress) as bar,
+    ):
+        _Loop(session, batches, validator, file, position, bar, interrupts).run(epochs)
+    return position.history
+
+
+class _Validator:
+    def __init__(self, session: Session, data: Data, batch_size: int | None) -> None:
+        require_evaluation(session)
+        self._session = session
+        size = batch_size if isinstance(data, Mapping) else None
+        self._batches = as_batches(data, session.graph.inputs, size)
+
+    def means(self, state: dict[str, Array], epoch: int) -> dict[str, float]:
+        self._session.load_state(state)
+        means = measure(self._session, self._batches.epoch(epoch)).result()
+        return {f"validation_{name}": value for name, value in means.items()}
+
+
+@dataclass
+class _Loop:
+    session: Session
+    batches: Batches
+    validator: _Validator | None
+    file: RunFile | None
+    at: Position
+    bar: ProgressBar
+    interrupts: Sequence[int]
+
+    def run(self, epochs: int) -> None:
+        if self.at.step:
+            self.bar.say(f"resuming after step {self.at.step}")
+        for _ in self._advance(epochs):
+            if self.interrupts:
+                self._save(finished=False)
+                self.bar.say(f"stopped after step {self.at.step}; the checkpoint is written")
+                return
+            if self.file and self.file.is_due(self.at):
+                self._save(finished=False)
+        self._save(finished=self.at.batch == 0)
+
+    def _advance(self, epochs: int) -> Iterator[None]:
+        """Train, and pause wherever the position and the state agree."""
+        at, graph = self.at, self.session.graph
+        while at.epoch < epochs:
+            for batch in self.batches.epoch(at.epoch, at.batch):
+                outputs = self.session.run(batch)
+                at.batch, at.step = at.batch + 1, at.step + 1
+                at.means.add(graph, batch, outputs)
+                if not all(math.isfinite(outputs[name].item()) for name in scalar_outputs(graph)):
+                    self._sound_state()
+                self.bar.show_batch(at.epoch, at.batch, at.means.result())
+                yield
+            self._finish_epoch()
+            yield
+
+    def _finish_epoch(self) -> None:
+        at = self.at
+        if not at.batch:
+            raise FeedError(f"the data gave no batches in epoch {at.epoch + 1}")
+        means = at.means.result()
+        if self.validator:
+            means |= self.validator.means(self._sound_state(), at.epoch)
+        for name, value in means.items():
+            at.history.setdefault(name, []).append(value)
+        self.bar.show_epoch(at.epoch, means)
+        at.epoch, at.batch, at.means = at.epoch + 1, 0, Means()
+
+    def _save(self, *, finished: bool) -> None:
+        state = self._sound_state()
+        if self.file:
+            self.file.save(state, self.at, finished=finished)
+
+    def _sound_state(self) -> dict[str, Array]:
+        """The state, unless training has ruined it. A skipped float16 step has not."""
+        state, graph = self.session.state, self.session.graph
+        for name in graph.parameters:
+            if name in graph.updates and not np.isfinite(state[name]).all():
+                raise GradirError(
+                    f"training diverged: {name!r} is not finite after step {self.at.step}",
+                    hint="lower the learning rate, or look for NaN in the data",
+                )
+        return state
+
+
+def _require_training(session: Session) -> None:
+    if not isinstance(session, Session):
+        cause = f"training needs a session, not a {type(session).__name__}"
+        raise GraphError(cause, hint="make one with gr.compile(gr.training_step(...))")
+    if not session.graph.updates:
+        raise GraphError("the graph updates nothing", hint="make it a gr.training_step")
