@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeAlias
 
 from gradir.autodiff import pull_back
 from gradir.autodiff.reverse import require_connected, require_differentiable, seed_for
@@ -11,34 +12,54 @@ from gradir.ir.errors import DisconnectedGradientError
 from gradir.optim import Optimizer
 from gradir.passes.differentiation import select_names
 
+Parameters: TypeAlias = str | Tensor | Iterable[str | Tensor]
+
 
 def training_step(
     graph: Graph,
     optimizer: Optimizer,
     loss: str = "loss",
     *,
-    trainable: str | Iterable[str | Tensor] | None = None,
+    trainable: Parameters | None = None,
+    frozen: Parameters = (),
 ) -> Graph:
     """`graph`, with updates that take one step of `optimizer` on the scalar `loss`.
 
-    `trainable` gives the parameters to train, as tensors, names or globs. By default they are all
-    that the loss has a gradient for. The outputs are computed before the update.
+    The parameters in `trainable` are trained, by default all that the loss has a gradient for,
+    except those in `frozen`. Both take tensors, names or globs. The outputs are computed before
+    the update.
     """
     if not isinstance(optimizer, Optimizer):
         raise OptionError(f"{optimizer!r} is not an optimizer", hint="try optim.SGD(0.1)")
-    objective = _scalar_loss(graph, loss)
-    parameters = _trainable_parameters(graph, objective, trainable)
+    names = _trained_names(graph, _scalar_loss(graph, loss), trainable, frozen)
+    gradients = _gradients(graph, loss, names)
+    return _with_updates(graph, optimizer.updates(gradients))
+
+
+def _gradients(graph: Graph, loss: str, names: Sequence[str]) -> dict[Tensor, Tensor]:
+    """The gradient of each named parameter that has one."""
+    objective, parameters = graph.tensor(loss), [graph.parameters[name] for name in names]
     found = pull_back([(objective, seed_for(objective))], parameters)
     gradients = {w: dw for w, dw in zip(parameters, found, strict=True) if dw is not None}
     if not gradients:
-        raise DisconnectedGradientError(f"{loss!r} has no gradient by any trainable parameter")
-    updates = {graph.variables[name]: value for name, value in graph.updates.items()}
-    for twice in updates.keys() & gradients.keys():
-        raise GraphError(f"{twice.describe()} is already updated: is this a training step?")
-    return graph.replace(updates=updates | optimizer.updates(gradients))
+        raise DisconnectedGradientError(
+            f"{loss!r} has no gradient by any trainable parameter", origin=objective.origin
+        )
+    return gradients
+
+
+def _with_updates(graph: Graph, updates: Mapping[Tensor, Tensor]) -> Graph:
+    present = {graph.variables[name]: value for name, value in graph.updates.items()}
+    for state in reversed(list(updates)):
+        if state in present:
+            raise GraphError(f"{state.describe()} is already updated: is this a training step?")
+    return graph.replace(updates={**present, **updates})
 
 
 def _scalar_loss(graph: Graph, name: str) -> Tensor:
+    if not isinstance(graph, Graph):
+        hint = 'write gr.Graph({"loss": loss})'
+        raise GraphError(f"a training step needs a graph, not a {type(graph).__name__}", hint=hint)
     loss = graph.tensor(name)
     require_differentiable([loss])
     if loss.size != 1:
@@ -49,13 +70,20 @@ def _scalar_loss(graph: Graph, name: str) -> Tensor:
     return loss
 
 
-def _trainable_parameters(
-    graph: Graph, loss: Tensor, trainable: str | Iterable[str | Tensor] | None
-) -> list[Tensor]:
-    if trainable is None:
-        return list(graph.parameters.values())
-    listed = [trainable] if isinstance(trainable, str | Tensor) else trainable
-    patterns = [item if isinstance(item, str) else str(item.name) for item in listed]
-    names = select_names(patterns, graph.parameters, "parameter")
-    require_connected(loss, [graph.parameters[name] for name in names if name in patterns])
-    return [graph.parameters[name] for name in names]
+def _trained_names(
+    graph: Graph, loss: Tensor, trainable: Parameters | None, frozen: Parameters
+) -> list[str]:
+    names = list(graph.parameters)
+    if trainable is not None:
+        patterns = _patterns(trainable)
+        names = select_names(patterns, names, "parameter")
+        require_connected(loss, [graph.parameters[name] for name in names if name in patterns])
+    left_out = set(select_names(_patterns(frozen), graph.parameters, "parameter"))
+    if left_out and left_out.issuperset(names):
+        raise OptionError("every parameter is frozen, so there is nothing to train")
+    return [name for name in names if name not in left_out]
+
+
+def _patterns(parameters: Parameters) -> list[str]:
+    listed = [parameters] if isinstance(parameters, str | Tensor) else parameters
+    return [item if isinstance(item, str) else str(item.name) for item in listed]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from gradir import ops
@@ -76,7 +77,7 @@ def _carry_history(op: Scan, operands: Sequence[Tensor]) -> Sequence[Tensor]:
         return []
     inputs, results = list(op.body.inputs.values()), list(op.body.outputs.values())
     body = body_graph(inputs, [*results[: op.carried], *inputs[: op.carried]])
-    return Scan(**op.attributes() | {"body": body}).apply(*operands)[op.carried :]
+    return replace(op, body=body).apply(*operands)[op.carried :]
 
 
 def _needed_operands(op: Scan, gs: Gradients, wanted: Sequence[bool]) -> list[int]:
