@@ -99,7 +99,7 @@ def _decode(path: Path, code: str, data: bytes) -> Array:
     if code == "BF16":
         return (np.frombuffer(data, "<u2").astype(np.uint32) << 16).view(np.float32)
     if code == "BOOL":
-        return np.frombuffer(data, np.uint8) != 0
+        return np.frombuffer(data, np.uint8).astype(bool)
     if code[0] not in _KINDS or code[1:] not in ("8", "16", "32", "64"):
         raise FileError(f"{path} holds {code} values, which gradir cannot read")
     return np.frombuffer(data, np.dtype(f"<{_KINDS[code[0]]}{int(code[1:]) // 8}"))

@@ -14,6 +14,7 @@ from typing import Any
 import onnxruntime as ort
 
 from gradir import ops
+from gradir.extras import install_hint
 from gradir.ir import CPU, CUDA, Graph, OptionError, Target, require_choice
 from gradir.ir.errors import DeviceError
 from gradir.onnx import export
@@ -96,13 +97,13 @@ def cuda_problem(target: Target) -> str | None:
             plain = Settings(cuda=CudaOptions(graphs=False))
             open_session(probe, target, plain).run(None, {"x": [1.0]})
     except Exception:  # onnxruntime's errors share no base class
-        return "NVIDIA's libraries do not load (pip install 'gradir[cuda]' provides them)"
+        return f"NVIDIA's libraries do not load; to get them, {install_hint('cuda')}"
     finally:
         ort.set_default_logger_severity(2)
     return None
 
 
-def open_session(model: bytes, target: Target, settings: Settings = DEFAULT_SETTINGS) -> Any:
+def open_session(model: bytes | Path, target: Target, settings: Settings = DEFAULT_SETTINGS) -> Any:
     options = ort.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
     options.intra_op_num_threads = settings.threads or 0
@@ -115,6 +116,15 @@ def open_session(model: bytes, target: Target, settings: Settings = DEFAULT_SETT
     if target.is_cuda and _CUDA_PROVIDER not in session.get_providers():
         raise DeviceError(f"onnxruntime fell back from {target} to the CPU")
     return session
+
+
+def load_problem(model: Path) -> str | None:
+    """Why onnxruntime cannot load the file, or None."""
+    try:
+        open_session(model, CPU, Settings(threads=1))
+    except Exception as error:  # onnxruntime's errors share no base class
+        return str(error).rpartition(" : ")[2].replace(str(model), model.name).strip()
+    return None
 
 
 def _provider_options(target: Target, cuda: CudaOptions) -> dict[str, int | str]:

@@ -8,13 +8,13 @@ import time
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from importlib import metadata
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from gradir.files import remove_drafts, require_writable
 from gradir.ir import Array, Graph, upstream
 from gradir.ir.errors import FileError
+from gradir.release import release
 from gradir.runtime.checkpoints import Checkpoint
 from gradir.runtime.metrics import Means
 from gradir.runtime.session import Session
@@ -43,7 +43,7 @@ class RunFile:
     ) -> None:
         require_writable(path)
         self._path, self._session, self._settings, self._every = path, session, settings, every
-        self._model = {"release": _release(), "structure": _structure(session.graph)}
+        self._model = {"release": release(), "structure": _structure(session.graph)}
         self._saved_at, self._save_took = time.monotonic(), 0.0
 
     def start(self, resume: bool) -> Position:
@@ -104,10 +104,3 @@ def _structure(graph: Graph) -> str:
     nodes = upstream(graph.outputs.values())
     parts = [f"{name} {tensor.type}" for name, tensor in graph.parameters.items()]
     return f"{zlib.crc32(repr(sorted([*parts, *(n.op.kind for n in nodes)])).encode()):08x}"
-
-
-def _release() -> str:
-    try:
-        return metadata.version("gradir")
-    except metadata.PackageNotFoundError:  # run from a checkout
-        return "unknown"

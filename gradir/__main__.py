@@ -1,0 +1,6 @@
+"""`python -m gradir`."""
+
+from gradir.tools.commands import main
+
+if __name__ == "__main__":
+    raise SystemExit(main())

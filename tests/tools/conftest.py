@@ -1,0 +1,1 @@
+from tests.support.commands import command_line  # noqa: F401

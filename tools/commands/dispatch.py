@@ -1,0 +1,62 @@
+"""Parses the arguments, runs a command, and turns its failure into a message and a status."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+from gradir.ir.errors import GradirError
+from gradir.release import release
+from gradir.tools.commands.printing import printable
+
+COMMANDS = [
+    "doctor",
+]
+_BAD_INPUT, _INTERRUPTED, _PIPE_CLOSED = 1, 130, 141  # argparse exits with 2 on bad usage
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="gradir",
+        description="Gradients and whole training steps of any ONNX model, as standard ONNX.",
+        allow_abbrev=False,  # a new flag must never change what an old command line means
+    )
+    parser.add_argument("--version", action="version", version=f"gradir {release()}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name in COMMANDS:
+        module = importlib.import_module(f"{__package__}.{name.replace('-', '_')}")
+        text = module.__doc__ or ""
+        summary = text.partition("\n")[0]
+        command = commands.add_parser(name, help=summary, description=text, allow_abbrev=False)
+        module.configure(command)
+        command.set_defaults(run=module.run)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    args = build_parser().parse_args(arguments)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _report("warning", message)
+            args.run(args)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as in `gradir ops | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _PIPE_CLOSED
+    except (GradirError, OSError) as error:
+        _report("error", error)
+        return _BAD_INPUT
+    except MemoryError:
+        _report("error", "this machine ran out of memory")
+        return _BAD_INPUT
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    return 0
+
+
+def _report(kind: str, message: object) -> None:
+    print(f"gradir: {kind}: {printable(str(message))}", file=sys.stderr)
