@@ -118,7 +118,8 @@ def test_the_rate_can_be_an_input():
 
 
 def test_adam_makes_ten_passes_over_a_parameter():
-    step = gr.optimize(gr.training_step(quadratic(), optim.Adam(optim.cosine_decay(1, 9))))
+    graph = gr.Graph({"loss": gr.sum(gr.sin(gr.parameter("w", START)))})
+    step = gr.optimize(gr.training_step(graph, optim.Adam(optim.cosine_decay(1, 9))))
     update = [node for node in step.nodes if node.origin.role is Role.UPDATE and node.inputs]
     assert sum(node.outputs[0].shape == START.shape for node in update) == 10
 
