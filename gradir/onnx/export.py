@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from onnx import ModelProto, helper, numpy_helper
 
-from gradir.ir import CPU, Graph, GraphError, Node, Target
+from gradir.ir import CPU, Check, Graph, GraphError, Node, Target, transform
 from gradir.onnx import conventions
 from gradir.onnx.writer import GraphWriter, Names, value_info
 
@@ -27,6 +27,7 @@ def export(graph: Graph, target: Target = CPU, *, for_session: bool = False) -> 
 
     A model for a session has outputs for the graph's checks, and no origins.
     """
+    graph = graph if for_session else _without_checks(graph)
     outputs = dict(graph.outputs)
     for state, value in graph.updates.items():
         name = conventions.next_name(state)
@@ -34,8 +35,10 @@ def export(graph: Graph, target: Target = CPU, *, for_session: bool = False) -> 
             raise GraphError(f"the name {name!r} is needed for the next value of {state!r}")
         outputs[name] = value
     names = Names([*graph.named_tensors, *outputs])
-    checks = {names.fresh(): condition for _, condition in graph.checks if for_session}
+    checks = {names.fresh(): condition for _, condition in graph.checks}
     outputs |= checks
+    if not outputs:
+        raise GraphError("the graph has no outputs and no updates")
 
     model = ModelProto(ir_version=conventions.IR_VERSION, producer_name="gradir")
     model.opset_import.add(domain="", version=conventions.OPSET)
@@ -44,7 +47,7 @@ def export(graph: Graph, target: Target = CPU, *, for_session: bool = False) -> 
     _write_leaves(writer, graph)
     inner = {tensor: name for name, tensor in graph.named_tensors.items() if name not in outputs}
     preferred = inner | {tensor: name for name, tensor in reversed(outputs.items())}
-    writer.write(graph.nodes if for_session else _without_checks(graph).nodes, preferred)
+    writer.write(graph.nodes, preferred)
     for name, tensor in outputs.items():
         writer.add_output(name, tensor)
 
@@ -58,7 +61,10 @@ def export(graph: Graph, target: Target = CPU, *, for_session: bool = False) -> 
 
 
 def _without_checks(graph: Graph) -> Graph:
-    return graph.replace(checks=[]) if graph.checks else graph
+    if not graph.checks:
+        return graph
+    bypassed = transform(graph, lambda node, new: new[:1] if isinstance(node.op, Check) else None)
+    return bypassed.replace(checks=[])
 
 
 def _write_leaves(writer: GraphWriter, graph: Graph) -> None:

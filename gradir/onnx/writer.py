@@ -12,6 +12,7 @@ from onnx import GraphProto, ValueInfoProto, helper, numpy_helper
 
 from gradir.ir import Constant, Dim, Graph, Node, Target, Tensor, TensorType, upstream
 from gradir.ir.leaves import placeholder
+from gradir.onnx.detours import lower
 from gradir.onnx.sizes import SizeWriter
 
 
@@ -39,6 +40,7 @@ class GraphWriter:
         self._names = names
         self._types: dict[str, TensorType] = {}
         self._constants: dict[Constant, str] = {}
+        self._shared: set[str] = set()  # values that are handed out again, so keep their names
         self._sizes: SizeWriter = SizeWriter(self, outer._sizes if outer else None)
 
     def define(self, tensor: Tensor, value: str) -> None:
@@ -85,7 +87,8 @@ class GraphWriter:
         return self._constants[key]
 
     def sizes(self, dims: Iterable[Dim]) -> str:
-        return self._sizes.vector(dims)
+        self._shared.add(vector := self._sizes.vector(dims))
+        return vector
 
     def type_of(self, operand: str) -> TensorType:
         return self._types[operand]
@@ -112,11 +115,11 @@ class GraphWriter:
 
     def _lower(self, node: Node, preferred: Mapping[Tensor, str]) -> None:
         before = len(self.proto.node)
-        result = node.op.to_onnx(self, *[self.values[operand] for operand in node.inputs])
+        values = lower(self, node, [self.values[x] for x in node.inputs], self.target)
         made = self.proto.node[-1].output if len(self.proto.node) > before else []
-        values = [result] if isinstance(result, str) else result
         for tensor, value in zip(node.outputs, values, strict=True):
-            if tensor in preferred and value in made and values.count(value) == 1:
+            is_private = value in made and values.count(value) == 1 and value not in self._shared
+            if tensor in preferred and is_private:
                 made[list(made).index(value)] = value = preferred[tensor]
             self.define(tensor, value)
 

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from typing import ClassVar
+
 import numpy as np
 
 from gradir.ir import (
+    FLOAT32,
+    INT64,
     Array,
     DTypeError,
     Emitter,
@@ -88,17 +92,27 @@ def _pow_gradient(
     return g * exponent * base**lowered, by_exponent
 
 
-class Maximum(Elementwise):
-    function, onnx_name = np.maximum, "Max"
+class Extremum(Elementwise):
+    second_wins: ClassVar[str]
+    """The ONNX comparison that holds where the result is the second operand."""
+
+    def to_onnx(self, emit: Emitter, a: str, b: str) -> str:
+        if emit.type_of(a).dtype == INT64:  # onnxruntime's kernels go wrong beyond 32 bits
+            return emit.node("Where", emit.node(self.second_wins, a, b), b, a)
+        return emit.node(self.onnx_name, a, b)
 
 
-class Minimum(Elementwise):
-    function, onnx_name = np.minimum, "Min"
+class Maximum(Extremum):
+    function, onnx_name, second_wins = np.maximum, "Max", "Less"
 
 
-@register_gradient(Maximum, Minimum)
+class Minimum(Extremum):
+    function, onnx_name, second_wins = np.minimum, "Min", "Greater"
+
+
+@register_gradient(Extremum)
 def _extremum_gradient(
-    op: Elementwise, g: Tensor, y: Tensor, a: Tensor, b: Tensor
+    op: Extremum, g: Tensor, y: Tensor, a: Tensor, b: Tensor
 ) -> tuple[Masked, Masked]:
     second_wins = a < b if isinstance(op, Maximum) else b < a
     return Masked(g, ~second_wins), Masked(g, second_wins)
@@ -138,6 +152,11 @@ def _abs_gradient(op: Abs, g: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]:
 
 class Sign(Elementwise):
     function = np.sign
+
+    def to_onnx(self, emit: Emitter, x: str) -> str:
+        if emit.type_of(x).dtype == INT64:  # as for Max
+            return emit.inline(lambda x: sign(x.astype(FLOAT32)).astype(INT64), x)
+        return emit.node("Sign", x)
 
 
 class Floor(Elementwise):

@@ -8,6 +8,7 @@ import numpy as np
 
 from gradir.ir import Dim, ShapeError, Symbolic, Tensor, as_dim, ceil_divide, product
 from gradir.ir.dims import is_negative
+from gradir.ops.creation import constant
 from gradir.ops.elementwise import where
 from gradir.ops.gather import checked_indices, take
 from gradir.ops.shape import expand_dims, squeeze, transpose
@@ -97,11 +98,14 @@ def _gather(x: Tensor, indices: dict[int, Any], position: int) -> Tensor:
     tensors = {axis: checked_indices(item, x, axis) for axis, item in indices.items()}
     if len(tensors) == 1:
         return take(x, tensors[position], position)
-    flat: Tensor | int = 0
+    flat, inside = constant(0), constant(True)
     for axis, tensor in tensors.items():
-        flat = flat * x.shape[axis] + where(tensor < 0, tensor + x.shape[axis], tensor)
+        length = x.shape[axis]
+        flat = flat * length + where(tensor < 0, tensor + length, tensor)
+        inside = inside & (tensor >= -length) & (tensor < length)
     others = [axis for axis in range(x.ndim) if axis not in tensors]
     sizes = [x.shape[axis] for axis in others]
     sizes.insert(position, product(x.shape[axis] for axis in tensors))
     merged = transpose(x, [*others[:position], *tensors, *others[position:]]).reshape(sizes)
-    return take(merged, flat, position)
+    # An index that is out of range must fail, not reach into the next row.
+    return take(merged, where(inside, flat, sizes[position]), position)

@@ -39,6 +39,8 @@ class Reduction(Op):
 
     def infer(self, x: TensorType) -> TensorType:
         require_kind(f"take the {self.kind.lower()} of", x, "fiu")
+        if not isinstance(self, Sum) and 0 in (x.shape[axis] for axis in self.axes):
+            raise ShapeError(f"cannot take the {self.kind.lower()} over an empty axis of {x}")
         return x.with_shape(1 if axis in self.axes else dim for axis, dim in enumerate(x.shape))
 
     def evaluate(self, x: Array) -> Any:
@@ -96,9 +98,10 @@ class ArgMax(Op):
 
 
 def sum(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    """The sum over `axis`, or over everything. Booleans are counted."""
+    """The sum over `axis`, or over everything. That of booleans or small integers is int64."""
     x = as_tensor(x)
-    return Sum.over(x.astype(INT64) if x.dtype == BOOL else x, axis, keepdims)
+    is_small = not x.type.is_float and x.dtype.itemsize < 4
+    return Sum.over(x.astype(INT64) if is_small else x, axis, keepdims)
 
 
 def mean(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
@@ -140,7 +143,11 @@ def argmax(x: TensorLike, axis: int | None = None, *, keepdims: bool = False) ->
 
 def argmin(x: TensorLike, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
     """The index of the first least element along `axis`, or in the flattened tensor."""
-    return argmax(-as_tensor(x), axis, keepdims=keepdims)
+    x = as_tensor(x)
+    if x.dtype.kind in "iu":  # the bitwise complement reverses the order and cannot overflow
+        limits = np.iinfo(x.dtype)
+        return argmax(limits.max + limits.min - x, axis, keepdims=keepdims)
+    return argmax(-x, axis, keepdims=keepdims)
 
 
 def sum_to(x: Tensor, shape: Shape) -> Tensor:

@@ -1,0 +1,59 @@
+"""Nodes that onnxruntime cannot run as they stand, and what is written in their place."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+from onnx import numpy_helper
+
+from gradir.ir import FLOAT16, FLOAT32, INT64, DType, Emitter, Node, Target, Tensor, TensorType
+from gradir.ops.arithmetic import Maximum, Minimum, Mod, Pow
+from gradir.ops.elementwise import Predicate, Where
+from gradir.ops.gather import ScatterAdd
+from gradir.ops.products import MatMul
+from gradir.ops.reduction import ArgMax, Reduction
+from gradir.ops.slicing import Pad
+
+_NO_KERNEL_BELOW_32_BITS = Maximum | Minimum | Mod | Pow | Predicate | Pad | MatMul
+_NO_UNSIGNED_KERNEL = Reduction | ArgMax | Where
+
+
+def lower(emit: Emitter, node: Node, operands: list[str], target: Target) -> tuple[str, ...]:
+    """Append the ONNX nodes for `node`, and return the values of its results."""
+    if node.op.foldable and not node.op.binds_sizes and all(0 in y.shape for y in node.outputs):
+        return tuple(_empty(emit, y.type) for y in node.outputs)
+    if wide := _wider_type(node, target):
+        return (emit.inline(_computed_in(wide, node), *operands),)
+    result = node.op.to_onnx(emit, *operands)
+    return (result,) if isinstance(result, str) else tuple(result)
+
+
+def _empty(emit: Emitter, type: TensorType) -> str:
+    """onnxruntime's optimiser mishandles a Reshape or an Expand whose result is empty."""
+    if type.is_static:
+        return emit.constant(np.zeros(type.shape, type.dtype))
+    zero = numpy_helper.from_array(np.zeros(1, type.dtype))
+    return emit.node("ConstantOfShape", emit.sizes(type.shape), value=zero)
+
+
+def _wider_type(node: Node, target: Target) -> DType | None:
+    """The element type to compute in, if there is no kernel for the operands' own."""
+    if isinstance(node.op, ScatterAdd):
+        return FLOAT32 if node.outputs[0].dtype == FLOAT16 and not target.is_cuda else None
+    if not node.inputs or (dtype := node.inputs[-1].dtype).kind not in "iu":
+        return None
+    if dtype.itemsize < 4 and isinstance(node.op, _NO_KERNEL_BELOW_32_BITS | _NO_UNSIGNED_KERNEL):
+        return np.dtype(np.int32)
+    fits = dtype == np.uint32 or (dtype == np.uint64 and isinstance(node.op, Where))
+    return INT64 if fits and isinstance(node.op, _NO_UNSIGNED_KERNEL) else None
+
+
+def _computed_in(wide: DType, node: Node) -> Callable[..., Tensor]:
+    narrow = node.inputs[0 if isinstance(node.op, ScatterAdd) else -1].dtype
+
+    def build(*operands: Tensor) -> Tensor:
+        widened = [x.astype(wide) if x.dtype == narrow else x for x in operands]
+        return node.op(*widened).astype(node.outputs[0].dtype)
+
+    return build
