@@ -1,6 +1,17 @@
 """The ops, a file for each family, and NumPy-style functions over them."""
 
-from gradir.ops import activation, blocking, convolution, fence
+from gradir.ops import (
+    activation,
+    blocking,
+    convolution,
+    fence,
+    nonlinear,
+    normalization,
+    pooling,
+    random,
+    resampling,
+)
+from gradir.ops.accumulation import cumsum, prod
 from gradir.ops.arithmetic import (
     abs,
     add,
@@ -21,6 +32,7 @@ from gradir.ops.arithmetic import (
     subtract,
 )
 from gradir.ops.branching import cond
+from gradir.ops.contraction import einsum
 from gradir.ops.creation import (
     arange,
     as_operands,
@@ -70,4 +82,6 @@ from gradir.ops.shape import (
     zeros_like,
 )
 from gradir.ops.slicing import concatenate, flip, pad, split, stack
+from gradir.ops.sorting import top_k
+from gradir.ops.statistics import logsumexp, norm, std, var
 from gradir.ops.transcendental import cos, erf, exp, log, sigmoid, sin, sqrt, tanh

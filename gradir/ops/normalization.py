@@ -1,0 +1,205 @@
+"""Normalisation. Statistics are at least float32, whatever the type of the data."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from gradir.ir import (
+    FLOAT32,
+    FLOAT64,
+    Array,
+    Composite,
+    Emitter,
+    Op,
+    ShapeError,
+    Tensor,
+    TensorType,
+    product,
+    register_gradient,
+)
+from gradir.ir.types import broadcast_shapes, common_dtype, normalize_axes, require_kind
+from gradir.ops.creation import constant
+from gradir.ops.pooling import AveragePool
+from gradir.ops.shape import broadcast_to, with_rank
+from gradir.ops.statistics import centered_moments, widened
+from gradir.ops.transcendental import exp, log, sqrt
+from gradir.ops.window import Window
+
+
+@dataclass(frozen=True)
+class Normalization(Op):
+    """Brings each slice over the sorted `axes` to mean 0 and variance 1.
+
+    All operands and results have the rank of x. To move a layout across it, renumber `axes`.
+    """
+
+    axes: tuple[int, ...]
+    epsilon: float
+
+    def _has_kernel(self, x: TensorType) -> bool:
+        trailing = tuple(range(x.ndim - len(self.axes), x.ndim))
+        return self.axes == trailing and x.dtype != FLOAT64
+
+    def _emit_kernel(self, emit: Emitter, outputs: int, *operands: str) -> tuple[str, ...]:
+        attributes = {"axis": self.axes[0], "epsilon": self.epsilon}
+        return emit.multi_node("LayerNormalization", outputs, *operands, **attributes)
+
+
+class Standardize(Normalization):
+    """The normalised x, and the reciprocal of the standard deviation that it was divided by."""
+
+    def infer(self, x: TensorType) -> tuple[TensorType, TensorType]:
+        require_kind("normalise", x, "f")
+        return x, x.with_shape(1 if a in self.axes else n for a, n in enumerate(x.shape))
+
+    def evaluate(self, x: Array) -> tuple[Array, Array]:
+        wide = x.astype(np.promote_types(x.dtype, np.float32))
+        inverse = 1 / np.sqrt(wide.var(self.axes, keepdims=True) + self.epsilon)
+        return (wide - wide.mean(self.axes, keepdims=True)) * inverse, inverse
+
+    def to_onnx(self, emit: Emitter, x: str) -> tuple[str, str]:
+        kind = emit.type_of(x)
+        if not self._has_kernel(kind):
+            inverse = emit.inline(self._inverse_deviation, x)
+            return emit.inline(self._scaled, x, inverse), inverse
+        one = emit.constant(1, kind.dtype)
+        scale = emit.node("Expand", one, emit.sizes(kind.shape[self.axes[0] :]))
+        y, _, inverse = self._emit_kernel(emit, 3, x, scale)
+        return y, inverse if kind.dtype == FLOAT32 else emit.node("Cast", inverse, to=kind.dtype)
+
+    def _inverse_deviation(self, x: Tensor) -> Tensor:
+        return (1 / sqrt(centered_moments(x, self.axes)[2] + self.epsilon)).astype(x.dtype)
+
+    def _scaled(self, x: Tensor, inverse: Tensor) -> Tensor:
+        return (x - x.mean(self.axes, keepdims=True)) * inverse
+
+
+@register_gradient(Standardize)
+def _standardize_gradient(
+    op: Standardize, g: tuple[Tensor | None, Tensor | None], y: tuple[Tensor, Tensor], x: Tensor
+) -> tuple[Tensor | None]:
+    (by_unit, by_inverse), (unit, inverse) = g, y
+    dx = None
+    if by_unit is not None:
+        dx = _project(by_unit, unit, op.axes) * inverse
+    if by_inverse is not None:
+        part = unit * (by_inverse * inverse * inverse / -product(x.shape[a] for a in op.axes))
+        dx = part if dx is None else dx + part
+    return (dx,)
+
+
+class LayerNorm(Normalization, Composite):
+    """The normalised x times gamma plus beta, in one pass where onnxruntime has a kernel."""
+
+    def infer(self, x: TensorType, gamma: TensorType, beta: TensorType) -> TensorType:
+        common_dtype("normalise with", x, gamma, beta)
+        require_kind("normalise", x, "f")
+        if broadcast_shapes("normalise with", x, gamma, beta) != x.shape:
+            raise ShapeError(f"the scale {gamma} and the offset {beta} do not fit {x}")
+        return x
+
+    def expand(self, x: Tensor, gamma: Tensor, beta: Tensor) -> Tensor:
+        return Standardize(self.axes, self.epsilon).apply(x)[0] * gamma + beta
+
+    def to_onnx(self, emit: Emitter, x: str, gamma: str, beta: str) -> str:
+        first, kind = self.axes[0], emit.type_of(x)
+        shared = all(product(emit.type_of(p).shape[:first]) == 1 for p in (gamma, beta))
+        if not (shared and self._has_kernel(kind)):
+            return emit.inline(self.expand, x, gamma, beta)
+
+        def as_slice(parameter: Tensor) -> Tensor:
+            return broadcast_to(parameter.reshape(parameter.shape[first:]), kind.shape[first:])
+
+        parameters = [emit.inline(as_slice, parameter) for parameter in (gamma, beta)]
+        return self._emit_kernel(emit, 1, x, *parameters)[0]
+
+
+@register_gradient(LayerNorm)
+def _layer_norm_gradient(
+    op: LayerNorm, g: Tensor, y: Tensor, x: Tensor, gamma: Tensor, beta: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    unit, inverse = Standardize(op.axes, op.epsilon).apply(x)
+    return _project(g * gamma, unit, op.axes) * inverse, g * unit, g
+
+
+def _project(g: Tensor, unit: Tensor, axes: tuple[int, ...]) -> Tensor:
+    """`g` without its parts along the constant and along `unit`, which normalising removes."""
+    return g - g.mean(axes, keepdims=True) - unit * (g * unit).mean(axes, keepdims=True)
+
+
+def standardize(x: Tensor, axes: Iterable[int], epsilon: float) -> Tensor:
+    """(x - mean) / sqrt(variance + epsilon), with statistics over `axes`."""
+    return Standardize(_sorted_axes(axes, x), float(epsilon)).apply(x)[0]
+
+
+def layer_norm(
+    x: Tensor, axes: Iterable[int], gamma: Tensor | None, beta: Tensor | None, epsilon: float
+) -> Tensor:
+    """`standardize` times `gamma` plus `beta`, which broadcast to `x`."""
+    if gamma is None and beta is None:
+        return standardize(x, axes, epsilon)
+    gamma = with_rank(constant(1, x.dtype) if gamma is None else gamma.astype(x.dtype), x.ndim)
+    beta = with_rank(constant(0, x.dtype) if beta is None else beta.astype(x.dtype), x.ndim)
+    return LayerNorm(_sorted_axes(axes, x), float(epsilon))(x, gamma, beta)
+
+
+def batch_norm(
+    x: Tensor, axes: Iterable[int], gamma: Tensor | None, beta: Tensor | None, epsilon: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`x` normalised over `axes`, with the mean and the biased variance, all of the rank of `x`.
+
+    These are plain ops, so every pass sees through them. A gradient written by hand would take
+    just as many full-size products and differences as the sweep's.
+    """
+    centered, mean, variance = centered_moments(x, _sorted_axes(axes, x))
+    y = centered * _factor(variance, gamma, epsilon)
+    return (y if beta is None else y + widened(beta)).astype(x.dtype), mean, variance
+
+
+def normalize_by(
+    x: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    gamma: Tensor | None,
+    beta: Tensor | None,
+    epsilon: float,
+) -> Tensor:
+    """`x` normalised by given statistics: one product and one sum. All operands broadcast."""
+    factor = _factor(widened(variance), gamma, epsilon)
+    shift = -widened(mean) * factor if beta is None else widened(beta) - widened(mean) * factor
+    return x * factor.astype(x.dtype) + shift.astype(x.dtype)
+
+
+def group_standardize(x: Tensor, groups: int, epsilon: float) -> Tensor:
+    """Channels-first `x`, with each sample's `groups` runs of channels standardized apart."""
+    channels = x.shape[1]
+    if groups < 1 or (isinstance(channels, int) and channels % groups):
+        raise ShapeError(f"cannot split {channels} channels into {groups} equal groups")
+    rows = x.reshape(x.shape[0], groups, product([channels // groups, *x.shape[2:]]))
+    return standardize(rows, [2], epsilon).reshape(x.shape)
+
+
+def local_response_norm(
+    x: Tensor, axis: int, reach: tuple[int, int], bias: float, alpha: float, beta: float
+) -> Tensor:
+    """x * (bias + alpha * s)^-beta, where s sums the squares within `reach` (before, after)."""
+    width = sum(reach) + 1
+    wide = widened(x)
+    rows = wide.reshape(product(x.shape[:axis]), 1, x.shape[axis], product(x.shape[axis + 1 :]))
+    means = AveragePool(Window((width, 1), (1, 1), (1, 1), (reach, (0, 0))))(rows * rows)
+    scale = exp(log(means * (alpha * width) + bias) * -beta)  # several times faster than Pow
+    return (wide * scale.reshape(x.shape)).astype(x.dtype)
+
+
+def _factor(variance: Tensor, gamma: Tensor | None, epsilon: float) -> Tensor:
+    return (1 if gamma is None else widened(gamma)) / sqrt(variance + epsilon)
+
+
+def _sorted_axes(axes: Iterable[int], x: Tensor) -> tuple[int, ...]:
+    result = tuple(sorted(normalize_axes(axes, x.ndim)))
+    if not result:
+        raise ShapeError(f"cannot normalise {x.type} over no axes")
+    return result

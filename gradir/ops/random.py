@@ -1,0 +1,125 @@
+"""Random masks as a pure function of saved state, so that any step can be replayed.
+
+A mask is a hash of the graph's seed, its step counter, the mask's own stream, and the position.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections import Counter
+from functools import cache
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from gradir.ir import (
+    INT64,
+    Array,
+    Emitter,
+    Input,
+    Op,
+    OptionError,
+    Origin,
+    Shape,
+    ShapeError,
+    Tensor,
+    derived_from,
+    product,
+    upstream,
+)
+from gradir.ir.leaves import NamedLeaf
+from gradir.ir.origin import scoped_name
+from gradir.ir.types import broadcast_shapes, require_kind
+from gradir.ops.creation import arange, state
+from gradir.ops.effects import assign
+from gradir.ops.elementwise import Elementwise
+from gradir.ops.slicing import split_by_sizes
+
+SEED = "random/seed"
+"""The name of the state that selects all of a graph's masks. No step changes it."""
+COUNTER = "random/counter"
+"""The name of the state that counts a graph's runs."""
+
+# Unrelated odd numbers, so that no nearby seeds, steps and positions meet in one sum.
+_PER_SEED, _PER_STEP, _PER_CELL = 0xD1342543DE82EF95, 0xDA942042E4DD58B5, 0x9E3779B97F4A7C15
+
+
+class Scramble(Elementwise):
+    """The output function of SplitMix64 (Steele, Lea and Flood, 2014), on uint64."""
+
+    kinds = "u"
+    _ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, None))
+
+    def evaluate(self, x: Array) -> Array:
+        for shift, factor in self._ROUNDS:
+            x = (x ^ (x >> np.uint64(shift))) * np.uint64(factor or 1)
+        return x
+
+    def to_onnx(self, emit: Emitter, x: str) -> str:
+        for shift, factor in self._ROUNDS:
+            high = emit.node("BitShift", x, emit.constant(shift, np.uint64), direction="RIGHT")
+            x = emit.node("BitwiseXor", x, high)
+            x = emit.node("Mul", x, emit.constant(factor, np.uint64)) if factor else x
+        return x
+
+
+@cache
+def _step_key() -> Tensor:
+    """Nodes never change, so all graphs share these. Each session has its own copy of the state."""
+    with derived_from(Origin("random", "", site=-1)):
+        seed, counter = state(SEED, 0, INT64), state(COUNTER, 0, INT64)
+        key = seed.astype("uint64") * _PER_SEED + counter.astype("uint64") * _PER_STEP
+        return assign(counter, counter + 1, carrier=key)
+
+
+_draws_by_leaf: WeakKeyDictionary[Op, Counter[str]] = WeakKeyDictionary()
+_draws_without_leaf: Counter[str] = Counter()
+
+
+def new_stream(x: Tensor, seed: int | None = None) -> int:
+    """A number that no other mask in a graph with `x` has, and that a rebuilt model gets again.
+
+    Masks are numbered by the first input that they depend on, which is new in each build.
+    """
+    nodes = sorted(upstream([x]), key=lambda n: (not isinstance(n.op, Input), n.origin.site))
+    leaf = next((node.op for node in nodes if isinstance(node.op, NamedLeaf)), None)
+    draws = _draws_without_leaf if leaf is None else _draws_by_leaf.setdefault(leaf, Counter())
+    place = scoped_name("")
+    draws[place] += 1
+    identity = f"{leaf and leaf.name}|{place}|{draws[place]}|{seed}"
+    return int.from_bytes(hashlib.blake2b(identity.encode(), digest_size=8).digest())
+
+
+def random_bits(shape: Shape, stream: int) -> Tensor:
+    """uint32 values whose high bits are uniform, new in each step.
+
+    Hashing takes a dozen passes, so only the leading and the trailing axes are hashed. An element
+    is the wrapping product of its two odd hashes, as in multiply-shift hashing: a single pass.
+    """
+    cut = (len(shape) + 1) // 2
+    leading, trailing = shape[:cut], shape[cut:]
+    counts = [product(trailing), product(leading)]
+    cells = arange(sum(counts)).astype("uint64") * _PER_CELL + stream
+    odd = Scramble()(cells + _step_key()).astype("uint32") * 2 + 1
+    columns, rows = split_by_sizes(odd, counts, 0)
+    return rows.reshape(*leading, *[1] * len(trailing)) * columns.reshape(*[1] * cut, *trailing)
+
+
+def keep_mask(
+    x: Tensor, rate: float, shape: Shape | None = None, seed: int | None = None
+) -> Tensor:
+    """Booleans of `shape`, or that of `x`, each of which is false with probability `rate`."""
+    if isinstance(rate, Tensor) or not 0 <= rate < 1:
+        raise OptionError(f"the dropout rate must be a number in [0, 1), not {rate!r}")
+    shape = x.shape if shape is None else shape
+    if broadcast_shapes("drop out", x.type, x.type.with_shape(shape)) != x.shape:
+        raise ShapeError(f"a mask of shape {shape} does not broadcast to {x.type}")
+    return random_bits(shape, new_stream(x, seed)) > int(rate * 2**32)
+
+
+def dropout(x: Tensor, rate: float, shape: Shape | None = None, seed: int | None = None) -> Tensor:
+    """`x` with a share `rate` of its elements zeroed, and the others scaled to keep the mean."""
+    require_kind("drop out", x.type, "f")
+    if rate == 0:
+        return x
+    return x * (keep_mask(x, rate, shape, seed).astype(x.dtype) * (1 / (1 - rate)))

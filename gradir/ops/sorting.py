@@ -1,0 +1,69 @@
+"""The greatest or least elements along an axis."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gradir.ir import (
+    INT64,
+    Array,
+    Dim,
+    DimLike,
+    Emitter,
+    Op,
+    ShapeError,
+    Tensor,
+    TensorLike,
+    TensorType,
+    as_dim,
+    register_gradient,
+)
+from gradir.ir.dims import is_negative
+from gradir.ir.types import normalize_axis, require_kind
+from gradir.ops.creation import as_tensor
+from gradir.ops.gather import ScatterAdd
+from gradir.ops.slicing import replace_at
+
+
+@dataclass(frozen=True)
+class TopK(Op):
+    """Values and their indices, best first. Among equals the lower index comes first."""
+
+    k: Dim
+    axis: int
+    largest: bool
+
+    def infer(self, x: TensorType) -> tuple[TensorType, TensorType]:
+        require_kind("rank", x, "fi")
+        if is_negative(self.k) or is_negative(x.shape[self.axis] - self.k):
+            raise ShapeError(f"cannot take the top {self.k} along axis {self.axis} of {x}")
+        values = x.with_shape(replace_at(x.shape, self.axis, self.k))
+        return values, values.with_dtype(INT64)
+
+    def evaluate(self, x: Array) -> tuple[Array, Array]:
+        descending = -x if x.dtype.kind == "f" else ~x  # the least integer has no negative
+        order = np.argsort(descending if self.largest else x, self.axis, kind="stable")
+        indices = np.take(order, np.arange(int(self.k)), self.axis)
+        return np.take_along_axis(x, indices, self.axis), indices
+
+    def to_onnx(self, emit: Emitter, x: str) -> tuple[str, ...]:
+        k = emit.sizes([self.k])
+        return emit.multi_node("TopK", 2, x, k, axis=self.axis, largest=int(self.largest))
+
+
+@register_gradient(TopK)
+def _top_k_gradient(
+    op: TopK, g: tuple[Tensor, None], y: tuple[Tensor, Tensor], x: Tensor
+) -> tuple[Tensor]:
+    return (ScatterAdd(op.axis, x.shape[op.axis])(g[0], y[1]),)
+
+
+def top_k(
+    x: TensorLike, k: DimLike, axis: int = -1, *, largest: bool = True
+) -> tuple[Tensor, Tensor]:
+    """The `k` greatest elements along `axis`, or the least, in order, and their indices."""
+    x = as_tensor(x)
+    values, indices = TopK(as_dim(k), normalize_axis(axis, x.ndim), largest).apply(x)
+    return values, indices
