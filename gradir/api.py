@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from gradir import onnx
 from gradir.files import PathLike
 from gradir.ir import Graph
-from gradir.passes import pipeline
+from gradir.passes import pipeline, reduce_memory, simplify
 from gradir.passes.report import Report
 from gradir.runtime import CudaOptions, Session
 from gradir.runtime.devices import choose_target
@@ -50,5 +50,10 @@ def compile(
 
 
 def save(graph: Graph, path: PathLike, *, device: str = "auto") -> None:
-    """Write `graph` as ONNX, unoptimised. A training step's state goes into a file beside it."""
+    """Write `graph` as ONNX, unoptimised. A training step's state goes into a file beside it.
+
+    A memory mode that is still pending is carried out first.
+    """
+    if graph.memory is not None:
+        graph = reduce_memory(simplify(graph), graph.memory)
     onnx.save(graph, path, choose_target(device))

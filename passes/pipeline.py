@@ -10,7 +10,9 @@ from typing import TypeAlias
 from gradir.ir import CPU, Graph, OptionError, Target, require_choice
 from gradir.ir.dims import names_in
 from gradir.ir.errors import suggest
+from gradir.passes.memory import apply_pending_mode
 from gradir.passes.report import Report, Stage, collecting_notes
+from gradir.passes.scheduling import schedule
 from gradir.passes.simplification import simplify
 
 Pass: TypeAlias = Callable[[Graph], Graph]
@@ -47,6 +49,8 @@ def optimize(graph: Graph, options: Options) -> Graph:
 
 def _passes(options: Options) -> Iterator[tuple[str, Pass]]:
     yield "simplify", simplify
+    yield "memory", apply_pending_mode
+    yield "schedule", schedule
 
 
 def fix_sizes(graph: Graph, sizes: Mapping[str, int] | None) -> Graph:

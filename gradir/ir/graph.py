@@ -52,6 +52,7 @@ class Graph(Body):
         binders: Mapping[Name, Tensor] | None = None,
         memory: str | int | None = None,
         is_body: bool = False,
+        order: Sequence[Node] = (),
     ) -> None:
         _validate_outputs(outputs)
         self.outputs: Mapping[str, Tensor] = MappingProxyType(dict(outputs))
@@ -60,7 +61,8 @@ class Graph(Body):
         """The memory mode that is still to be carried out, if any."""
         roots = [*inputs, *variables, *outputs.values(), *updates, *updates.values()]
         roots += [condition for _, condition in checks]
-        self.nodes, self.binders = order_nodes(roots, binders or {}, is_body=is_body)
+        nodes, self.binders = order_nodes(roots, binders or {}, is_body=is_body)
+        self.nodes = _in_order(nodes, order)
         """Each node comes after its operands and after the binders of the sizes that it names."""
         leaves = _named_leaves([*inputs, *variables], self.nodes, self.outputs)
         self.inputs = _select(leaves, Input)
@@ -79,8 +81,9 @@ class Graph(Body):
     ) -> Graph:
         """A copy with every root passed through `mapping`, and then `changes` applied.
 
-        `changes` may set outputs, inputs, updates, variables, checks and memory. What it does not
-        set is kept, so the interface survives passes that make part of it unused.
+        `changes` may set outputs, inputs, updates, variables, checks, memory and order. What it
+        does not set is kept, so the interface survives passes that make part of it unused. The
+        order of the nodes lasts until a pass adds a node.
         """
         fields: dict[str, Any] = {
             "outputs": {name: mapping(tensor) for name, tensor in self.outputs.items()},
@@ -91,6 +94,7 @@ class Graph(Body):
             "binders": {name: mapping(tensor) for name, tensor in self.binders.items()},
             "memory": self.memory,
             "is_body": self.is_body,
+            "order": self.nodes,
         }
         graph = Graph.__new__(Graph)
         graph._assemble(**(fields | changes))
@@ -195,6 +199,13 @@ def body_graph(inputs: Sequence[Tensor], results: Sequence[Tensor]) -> Graph:
     outputs = {f"result_{index}": tensor for index, tensor in enumerate(results)}
     graph._assemble(outputs, inputs, {}, is_body=True)
     return graph
+
+
+def _in_order(nodes: tuple[Node, ...], order: Sequence[Node]) -> tuple[Node, ...]:
+    """`nodes` in `order`, if that has them all."""
+    reached = set(nodes)
+    ordered = tuple(node for node in order if node in reached)
+    return ordered if len(ordered) == len(nodes) else nodes
 
 
 def _validate_outputs(outputs: Mapping[str, Tensor]) -> None:

@@ -1,0 +1,105 @@
+"""Decides what to drop under each memory mode."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from gradir.ir import Graph, GraphError, OptionError
+from gradir.passes.footprint import peak_memory
+from gradir.passes.memory.activations import Activations
+from gradir.passes.memory.couplings import Coupling, find_couplings
+from gradir.passes.memory.modes import format_size
+from gradir.passes.memory.recovery import recover
+from gradir.passes.memory.segments import Segmenter
+from gradir.passes.report import note
+from gradir.passes.scheduling import schedule
+
+_BUDGET_TRIALS = 5
+"""Each costs one rewrite of the graph."""
+_CLOSE_ENOUGH = 0.94
+"""The share of a budget at which the search for less recomputation stops."""
+
+
+@dataclass(frozen=True)
+class _Plan:
+    graph: Graph
+    peak: int
+
+    @classmethod
+    def of(cls, graph: Graph) -> _Plan:
+        return cls(graph, peak_memory(schedule(graph)))
+
+
+def reversible(activations: Activations) -> Graph:
+    couplings = find_couplings(activations)
+    if not couplings:
+        raise GraphError(
+            "memory='reversible' needs additive couplings, y1 = x1 + F(x2) and y2 = x2 + G(y1), "
+            "and this graph has none",
+            hint="memory='checkpoint' works on any graph",
+        )
+    note(f"found {len(couplings)} couplings")
+    return _inverted(activations, couplings)
+
+
+def checkpoint(activations: Activations) -> Graph:
+    segmenter = Segmenter(activations, activations.droppable)
+    return recover(activations, segmenter.dropped(segmenter.lowest_limit()) or set())
+
+
+def within_budget(activations: Activations, budget: int) -> Graph:
+    """The plan that recomputes the shortest part of the network and still fits."""
+    stored = _Plan.of(activations.graph.replace(memory=None))
+    if stored.peak <= budget:
+        note("everything fits, so nothing is recomputed")
+        return stored.graph
+
+    tightest = _Plan.of(checkpoint(activations))
+    if tightest.peak <= budget:
+        return _relax(activations, tightest, stored, budget).graph
+
+    smallest = min(stored.peak, tightest.peak)
+    if couplings := find_couplings(activations):
+        inverted = _Plan.of(_inverted(activations, couplings))
+        if inverted.peak <= budget:
+            note(f"checkpoints would not fit, so {len(couplings)} couplings are inverted")
+            return inverted.graph
+        smallest = min(smallest, inverted.peak)
+    raise OptionError(
+        f"a memory budget of {format_size(budget)} cannot be met; "
+        f"the smallest that can is {format_size(smallest)}",
+        hint="a smaller batch needs less",
+    )
+
+
+def _relax(activations: Activations, fitting: _Plan, too_large: _Plan, budget: int) -> _Plan:
+    """Search the limits between two plans. The peak is nearly linear in the limit."""
+    segmenter = Segmenter(activations, activations.droppable)
+    low, high = segmenter.lowest_limit(), segmenter.highest_limit
+    goal = budget * (1 + _CLOSE_ENOUGH) / 2
+    for _ in range(_BUDGET_TRIALS):
+        if fitting.peak >= budget * _CLOSE_ENOUGH:
+            break
+        share = (goal - fitting.peak) / (too_large.peak - fitting.peak)
+        limit = low + int((high - low) * min(share, 0.9))
+        dropped = segmenter.dropped(limit)
+        plan = fitting if dropped is None else _Plan.of(recover(activations, dropped))
+        if plan.peak <= budget:
+            low, fitting = limit, plan
+        else:
+            high, too_large = limit, plan
+    return fitting
+
+
+def _inverted(activations: Activations, couplings: list[Coupling]) -> Graph:
+    """Invert the couplings, and cut what lies outside them, such as a stem, into segments."""
+    inverted = {c.x for c in couplings if len(c.x.node.outputs) == 1} & activations.droppable
+    streams = {tensor for c in couplings for tensor in (c.y, *c.sources)}
+    branches = {tensor for c in couplings for tensor in c.branch} - streams
+    segmenter = Segmenter(activations, activations.droppable - inverted - streams - branches)
+    # Segments below the size of a unit would keep more boundaries, and not lower the peak.
+    unit = 2 * max(activations.saved_bytes(c.branch) for c in couplings)
+    lowest = segmenter.lowest_limit()
+    others = segmenter.dropped(max(unit, lowest))
+    others = segmenter.dropped(lowest) if others is None else others
+    return recover(activations, inverted | branches | (others or set()), couplings)
