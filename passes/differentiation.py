@@ -6,9 +6,11 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
 from gradir import ops
-from gradir.autodiff import gradients
-from gradir.ir import Graph, GraphError, OptionError
+from gradir.autodiff.reverse import require_connected, require_differentiable, seed_for
+from gradir.ir import Graph, GraphError, OptionError, derived_from
 from gradir.ir.errors import suggest
+from gradir.ops.statistics import widened
+from gradir.passes.precision import LossScaleLike, backward, with_precision
 
 
 def differentiate(
@@ -18,11 +20,13 @@ def differentiate(
     *,
     cotangent: bool = False,
     suffix: str = "_grad",
+    precision: str = "float32",
+    loss_scale: LossScaleLike = "auto",
 ) -> Graph:
     """`graph` with an output `<name><suffix>` for each tensor that `wrt` names. Globs are allowed.
 
     The sum of the tensor `of` is differentiated. With `cotangent`, an added input `<of><suffix>`
-    weights that sum.
+    weights that sum. With `precision="float16"` the gradients are still float32, and unscaled.
     """
     y = graph.tensor(of)
     floats = [name for name, tensor in graph.named_tensors.items() if tensor.type.is_float]
@@ -35,10 +39,19 @@ def differentiate(
             hint = "choose another suffix"
             raise GraphError(f"the graph already has a tensor named {name + suffix!r}", hint=hint)
     weights = [ops.input(of + suffix, y.shape, y.dtype)] if cotangent else []
-    found = gradients(y, [graph.tensor(name) for name in names], *weights)
-    added = {name + suffix: dx for name, dx in zip(names, found, strict=True)}
+    require_differentiable([y, *map(graph.tensor, names)])
+    require_connected(y, [*map(graph.tensor, names)])
+    graph = with_precision(graph, precision)
+    with derived_from(y.origin):
+        y, xs = graph.tensor(of).astype(y.dtype), [*map(graph.tensor, names)]
+    found = backward(y, seed_for(y, *weights), xs, loss_scale, is_step=False)
+    added = {
+        name + suffix: ops.zeros_like(widened(x)) if dx is None else dx
+        for name, x, dx in zip(names, xs, found.gradients, strict=True)
+    }
     return graph.replace(
-        outputs={**graph.outputs, **added}, inputs=[*graph.inputs.values(), *weights]
+        outputs={**graph.outputs, **added, **found.outputs},
+        inputs=[*graph.inputs.values(), *weights],
     )
 
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
-from gradir.autodiff import pull_back
 from gradir.autodiff.reverse import require_connected, require_differentiable, seed_for
 from gradir.ir import Graph, GraphError, OptionError, Tensor
 from gradir.ir.errors import DisconnectedGradientError
 from gradir.optim import Optimizer
 from gradir.passes.differentiation import select_names
+from gradir.passes.precision import LossScaleLike, backward, with_precision
 
 Parameters: TypeAlias = str | Tensor | Iterable[str | Tensor]
 
@@ -22,25 +22,34 @@ def training_step(
     *,
     trainable: Parameters | None = None,
     frozen: Parameters = (),
+    precision: str = "float32",
+    loss_scale: LossScaleLike = "auto",
 ) -> Graph:
     """`graph`, with updates that take one step of `optimizer` on the scalar `loss`.
 
     The parameters in `trainable` are trained, by default all that the loss has a gradient for,
     except those in `frozen`. Both take tensors, names or globs. The outputs are computed before
     the update.
+
+    `precision` is "float32" or "float16". `loss_scale` is "none", a number, "dynamic", "adaptive"
+    or an options object; by default a graph with float16 in it is scaled adaptively.
     """
     if not isinstance(optimizer, Optimizer):
         raise OptionError(f"{optimizer!r} is not an optimizer", hint="try optim.SGD(0.1)")
     names = _trained_names(graph, _scalar_loss(graph, loss), trainable, frozen)
-    gradients = _gradients(graph, loss, names)
-    return _with_updates(graph, optimizer.updates(gradients))
-
-
-def _gradients(graph: Graph, loss: str, names: Sequence[str]) -> dict[Tensor, Tensor]:
-    """The gradient of each named parameter that has one."""
+    graph = with_precision(graph, precision)
     objective, parameters = graph.tensor(loss), [graph.parameters[name] for name in names]
-    found = pull_back([(objective, seed_for(objective))], parameters)
-    gradients = {w: dw for w, dw in zip(parameters, found, strict=True) if dw is not None}
+    found = backward(objective, seed_for(objective), parameters, loss_scale, is_step=True)
+    gradients = _present(parameters, found.gradients, objective, loss)
+    return found.step(graph, _all_updates(graph, optimizer.updates(gradients)))
+
+
+def _present(
+    parameters: Sequence[Tensor], found: Sequence[Tensor | None], objective: Tensor, loss: str
+) -> dict[Tensor, Tensor]:
+    """The gradient of each parameter that has one, in the parameter's type."""
+    pairs = zip(parameters, found, strict=True)
+    gradients = {w: dw.astype(w.dtype) for w, dw in pairs if dw is not None}
     if not gradients:
         raise DisconnectedGradientError(
             f"{loss!r} has no gradient by any trainable parameter", origin=objective.origin
@@ -48,12 +57,12 @@ def _gradients(graph: Graph, loss: str, names: Sequence[str]) -> dict[Tensor, Te
     return gradients
 
 
-def _with_updates(graph: Graph, updates: Mapping[Tensor, Tensor]) -> Graph:
+def _all_updates(graph: Graph, updates: Mapping[Tensor, Tensor]) -> dict[Tensor, Tensor]:
     present = {graph.variables[name]: value for name, value in graph.updates.items()}
     for state in reversed(list(updates)):
         if state in present:
             raise GraphError(f"{state.describe()} is already updated: is this a training step?")
-    return graph.replace(updates={**present, **updates})
+    return {**present, **updates}
 
 
 def _scalar_loss(graph: Graph, name: str) -> Tensor:

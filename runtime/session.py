@@ -14,6 +14,7 @@ from gradir.ir import Array, Graph, GraphError, ShapeError
 from gradir.ir.binding import bind
 from gradir.ir.errors import FeedError
 from gradir.passes.pipeline import Options, fix_sizes, optimize
+from gradir.passes.precision.refresh import REFRESH, assume_refresh
 from gradir.runtime.devices import CudaOptions, Settings, require_device
 from gradir.runtime.executable import Executable
 from gradir.runtime.state import StateBuffers
@@ -45,7 +46,7 @@ class Session:
         self._is_bound = bool(graph.updates) or self._options.target.is_cuda
         changing = {name: graph.state[name] for name in graph.updates}
         self._buffers = StateBuffers(changing, self._options.target)
-        self._executables: OrderedDict[Signature, Executable] = OrderedDict()
+        self._executables: OrderedDict[tuple[Signature, bool], Executable] = OrderedDict()
         self._lock = threading.RLock()
 
     @property
@@ -91,14 +92,22 @@ class Session:
         except ShapeError as error:
             given = ", ".join(f"{name} = {size}" for name, size in sizes.items())
             raise FeedError(f"with {given}, {error.cause}", origin=error.origin) from None
+        if REFRESH in graph.updates:
+            graph = assume_refresh(graph, self._refreshes())
         return optimize(graph, self._options)
+
+    def _refreshes(self) -> bool:
+        """Whether the next step takes adaptive loss scaling's statistics."""
+        flag = self._buffers.sets[self._buffers.current].get(REFRESH)
+        return flag is not None and bool(flag.read())
 
     def _prepare(self, feeds: Any) -> tuple[Mapping[str, Array], Executable]:
         """Check the feeds, unless they look like earlier ones that needed no conversion."""
-        key = _signature(feeds) if isinstance(feeds, dict) else None
+        refresh = self._refreshes()
+        key = (_signature(feeds), refresh) if isinstance(feeds, dict) else None
         if key is None or key not in self._executables:
             feeds, sizes = bind(self._graph.inputs, feeds)
-            key = _signature(feeds)
+            key = _signature(feeds), refresh
             if key not in self._executables:
                 graph = self.optimized(sizes)
                 self._executables[key] = Executable(graph, self._options.target, self.settings)

@@ -53,7 +53,7 @@ class Sweep:
                 totals = [self.total(self.pending.pop(y, [])) for y in node.outputs]
                 for y, total in zip(node.outputs, totals, strict=True):
                     if y in found and total is not None:
-                        found[y] = _apply_mask(total)
+                        found[y] = self.finish(total)
                 if not any(operand in self.active for operand in node.inputs):
                     continue
                 if gradient_rule(type(node.op)):
@@ -69,22 +69,33 @@ class Sweep:
         """The sum of a tensor's gradients from all its consumers."""
         if len(parts) < 2:
             return parts[0] if parts else None
-        total: Tensor = reduce(add, map(_apply_mask, parts))
+        total: Tensor = reduce(add, map(apply_mask, parts))
         masks = [part.mask for part in parts if isinstance(part, Masked)]
         has_opposites = any(isinstance(m.op, Not) and m.inputs[0] in masks for m in masks)
         if len(masks) < len(parts) or has_opposites:
             return total
         return Masked(total, reduce(or_, dict.fromkeys(masks)))
 
+    def finish(self, total: Tensor | Masked) -> Tensor:
+        """A gradient that was asked for, as it is returned."""
+        return apply_mask(total)
+
     def propagate(self, node: Node, totals: Sequence[Contribution]) -> None:
         """Hand the gradients of a node's results on to its operands."""
+        for operand, part in zip(node.inputs, self.contributions(node, totals), strict=True):
+            if part is not None:
+                self.pending[operand].append(part)
+
+    def contributions(self, node: Node, totals: Sequence[Contribution]) -> list[Contribution]:
+        """What a node adds to the gradient of each operand."""
         mask = None
         if isinstance(node.op, Elementwise) and isinstance(totals[0], Masked):
             mask, totals = totals[0].mask, [totals[0].value]
-        parts = self.apply_rule(node, [None if t is None else _apply_mask(t) for t in totals])
-        for operand, part in zip(node.inputs, parts, strict=True):
-            if part is not None and operand in self.active:
-                self.pending[operand].append(_fit(_add_mask(part, mask), operand, node))
+        parts = self.apply_rule(node, [None if t is None else apply_mask(t) for t in totals])
+        return [
+            None if part is None or x not in self.active else _fit(_add_mask(part, mask), x, node)
+            for x, part in zip(node.inputs, parts, strict=True)
+        ]
 
     def apply_rule(self, node: Node, gradients: Sequence[Tensor | None]) -> Sequence[Contribution]:
         rule = gradient_rule(type(node.op))
@@ -145,7 +156,7 @@ def depending_on(xs: Collection[Tensor], nodes: Sequence[Node]) -> set[Tensor]:
     return active
 
 
-def _apply_mask(part: Tensor | Masked) -> Tensor:
+def apply_mask(part: Tensor | Masked) -> Tensor:
     if not isinstance(part, Masked):
         return part
     if isinstance(part.mask.op, Not):
@@ -166,7 +177,7 @@ def _fit(part: Tensor | Masked, operand: Tensor, node: Node) -> Tensor | Masked:
         return part
     if value.dtype == operand.dtype:
         with suppress(ShapeError):
-            return ops.sum_to(_apply_mask(part), operand.shape)
+            return ops.sum_to(apply_mask(part), operand.shape)
     raise GradientError(
         f"the gradient rule of {node.op.kind} gave {value.type} for an operand {operand.type}",
         origin=node.origin,

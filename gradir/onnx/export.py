@@ -10,6 +10,7 @@ from onnx import ModelProto, helper, numpy_helper
 
 from gradir.ir import CPU, Check, Graph, GraphError, Node, Target, transform
 from gradir.onnx import conventions
+from gradir.onnx.half import round_explicitly
 from gradir.onnx.writer import GraphWriter, Names, value_info
 
 
@@ -28,6 +29,7 @@ def export(graph: Graph, target: Target = CPU, *, for_session: bool = False) -> 
     A model for a session has outputs for the graph's checks, and no origins.
     """
     graph = graph if for_session else _without_checks(graph)
+    graph = graph if target.is_cuda else round_explicitly(graph)
     outputs = dict(graph.outputs)
     for state, value in graph.updates.items():
         name = conventions.next_name(state)

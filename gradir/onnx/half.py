@@ -1,0 +1,62 @@
+"""True float16 rounding on the CPU.
+
+Given an op without a float16 kernel, onnxruntime computes it in float32 and then drops the casts
+between such ops, the graph's own too, so nothing underflows or overflows. It keeps the casts of a
+graph in which it found nothing to convert.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from gradir.ir import FLOAT16, FLOAT32, Graph, Node, Tensor, rebuild, transform
+from gradir.ir.effects import Effect
+from gradir.ops.activation import Relu
+from gradir.ops.arithmetic import Abs, Maximum, Minimum, Neg
+from gradir.ops.blocking import Reblock
+from gradir.ops.elementwise import Cast, Identity, StopGradient, Where
+from gradir.ops.gather import Take, TakeAlongAxis
+from gradir.ops.pooling import MaxPool, Upsample
+from gradir.ops.shape import Broadcast, Reshape, Transpose
+from gradir.ops.slicing import Concat, Flip, Pad, Slice
+
+EXACT_OPS = (
+    *(Reshape, Transpose, Broadcast, Slice, Pad, Flip, Concat, Reblock, Take, TakeAlongAxis),
+    *(Identity, StopGradient, Where, Maximum, Minimum, Relu, Abs, Neg, MaxPool, Upsample),
+)
+"""Ops that only move or select values, so that their results need no rounding."""
+
+
+def round_explicitly(graph: Graph) -> Graph:
+    """`graph` with each float16 op computed in float32, and its result rounded by a cast."""
+    if not _has_float16(graph):
+        return graph
+    widened: dict[Tensor, Tensor] = {}
+
+    def widen(x: Tensor) -> Tensor:
+        if x.dtype == FLOAT16 and x not in widened:
+            widened[x] = x.astype(FLOAT32)
+        return widened.get(x, x)
+
+    def lower(node: Node, operands: Sequence[Tensor]) -> Sequence[Tensor] | None:
+        op = node.op
+        if op.bodies:
+            return rebuild(node, operands, op.map_bodies(round_explicitly))
+        if isinstance(op, Effect) or all(x.dtype != FLOAT16 for x in operands):
+            return None
+        if isinstance(op, Cast):
+            return [widen(operands[0]).astype(op.dtype)]
+        computed = op.apply(*map(widen, operands))
+        results = [new.astype(old.dtype) for new, old in zip(computed, node.outputs, strict=True)]
+        if isinstance(op, EXACT_OPS):
+            widened.update(zip(results, computed, strict=True))
+        return results
+
+    return transform(graph, lower)
+
+
+def _has_float16(graph: Graph) -> bool:
+    return any(
+        any(y.dtype == FLOAT16 for y in node.outputs) or any(map(_has_float16, node.op.bodies))
+        for node in graph.nodes
+    )

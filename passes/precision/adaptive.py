@@ -1,0 +1,102 @@
+"""The sweep of adaptive scaling, which changes the scale at products, casts and branches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from gradir import ops
+from gradir.autodiff.sweep import apply_mask
+from gradir.ir import FLOAT16, Input, Node, Tensor
+from gradir.ir.origin import current_origin
+from gradir.ir.registry import Contribution
+from gradir.ops.activation import LogSoftmax, Softmax
+from gradir.ops.elementwise import Cast
+from gradir.passes.precision import factors
+from gradir.passes.precision.casting import require_scopes
+from gradir.passes.precision.options import AdaptiveScale
+from gradir.passes.precision.products import PRODUCTS, contraction
+from gradir.passes.precision.sweep import Part, ScaledSweep, times
+
+
+class AdaptiveSweep(ScaledSweep):
+    """With a boolean `refresh`, each choice is state, and is only made anew where that holds."""
+
+    def __init__(
+        self,
+        y: Tensor,
+        seed: Tensor,
+        xs: Sequence[Tensor],
+        options: AdaptiveScale,
+        refresh: Tensor | None,
+    ) -> None:
+        super().__init__(y, seed, xs, ops.constant(float(options.scale)))
+        require_scopes(options.overrides, self.nodes)
+        self._options, self._refresh = options, refresh
+        self._weights = _weights(self.nodes)
+        self._logits = _logits(self.nodes)
+        self.updates: dict[Tensor, Tensor] = {}
+
+    def common_scale(self, parts: Sequence[Part]) -> Tensor:
+        gs = [apply_mask(part) for part in parts]
+        if gs[0].dtype != FLOAT16:
+            return super().common_scale(parts)
+        options = self._options.in_scope(current_origin().scope)
+        return self._choose(lambda: factors.common_scale(gs, [*map(self.scale_of, parts)], options))
+
+    def contributions(self, node: Node, totals: Sequence[Contribution]) -> list[Contribution]:
+        g = totals[0]
+        enters_float16 = isinstance(node.op, (Cast, *PRODUCTS)) and node.inputs[0].dtype == FLOAT16
+        if g is None or not enters_float16:
+            return super().contributions(node, totals)
+        parts: list[Contribution] = [None] * len(node.inputs)
+        for index, operand in enumerate(node.inputs):
+            if operand in self.active:
+                factor = self._factor(node, index, apply_mask(g), self.scale_of(g))
+                scaled = self.with_scale(times(g, factor), self.scale_of(g) * factor)
+                parts[index] = super().contributions(node, [scaled])[index]
+        return parts
+
+    def _factor(self, node: Node, index: int, g: Tensor, scale: Tensor) -> Tensor:
+        """What `g` is multiplied by on its way to one operand."""
+        options = self._options.in_scope(node.origin.scope)
+        is_cast, is_weight = isinstance(node.op, Cast), node.inputs[index] in self._weights
+        if options.method == "fixed":
+            given = ops.constant(1.0 if is_cast or is_weight else float(options.factor))
+            return factors.capped(given, scale, replace(options, power_of_two=False))
+        if is_cast:
+            is_logits = options.cast == "auto" and node.outputs[0] in self._logits
+            lognormal = is_logits or options.cast == "lognormal"
+            return self._choose(lambda: factors.cast_factor(g, scale, options, lognormal=lognormal))
+        other, sums = node.inputs[1 - index], contraction(node, index)
+        if is_weight:
+            return self._choose(lambda: factors.weight_factor(g, other, options))
+        return self._choose(lambda: factors.product_factor(g, other, sums, scale, options))
+
+    def _choose(self, compute: Callable[[], Tensor]) -> Tensor:
+        if self._refresh is None:
+            return compute()
+        last = ops.state(f"loss_scale.factor_{len(self.updates)}", 1.0)
+        self.updates[last] = ops.cond(self._refresh, compute, lambda: last)
+        return self.updates[last]
+
+
+def _weights(nodes: Sequence[Node]) -> set[Tensor]:
+    """What comes from state and constants through no product, so that its gradient ends there."""
+    weights: set[Tensor] = set()
+    for node in nodes:
+        if not isinstance(node.op, (Input, *PRODUCTS)) and weights.issuperset(node.inputs):
+            weights.update(node.outputs)
+    return weights
+
+
+def _logits(nodes: Sequence[Node]) -> set[Tensor]:
+    """What reaches a softmax behind which no float16 follows, without passing through float16."""
+    logits: set[Tensor] = set()
+    before_float16: set[Tensor] = set()
+    for node in reversed(nodes):
+        if any(y.dtype == FLOAT16 or y in before_float16 for y in node.outputs):
+            before_float16.update(node.inputs)
+        elif isinstance(node.op, Softmax | LogSoftmax) or not logits.isdisjoint(node.outputs):
+            logits.update(node.inputs)
+    return logits

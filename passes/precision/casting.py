@@ -1,0 +1,92 @@
+"""The precision pass: it puts casts around the nodes that compute in float16."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from gradir import ops
+from gradir.ir import (
+    FLOAT16,
+    DType,
+    Graph,
+    Node,
+    OptionError,
+    Tensor,
+    derived_from,
+    rebuild,
+    require_choice,
+)
+from gradir.ir.errors import suggest
+from gradir.ops.elementwise import Elementwise
+from gradir.passes.precision.policy import float16_nodes, float_operands, scope_matches
+
+PRECISIONS = ("float32", "float16")
+
+
+def mixed_precision(graph: Graph, *, keep_float32: str | Iterable[str] = ()) -> Graph:
+    """`graph` with its products, and the activations between them, computed in float16.
+
+    Inputs and outputs keep their types, and parameters are float32, so that small updates are not
+    lost. `keep_float32` names scopes to leave as they are, as globs.
+    """
+    exempt = [keep_float32] if isinstance(keep_float32, str) else list(keep_float32)
+    require_scopes(exempt, graph.nodes)
+    chosen = float16_nodes(graph, lambda node: scope_matches(node.origin.scope, exempt))
+    results = set(graph.results)
+    new: dict[Tensor, Tensor] = {}
+    casts: dict[Tensor, Tensor] = {}
+
+    def converted(x: Tensor, dtype: DType) -> Tensor:
+        """One cast serves all readers, so that their gradients are summed before it."""
+        if x.dtype == dtype:
+            return x
+        if x not in casts:
+            with derived_from(x.origin):
+                casts[x] = x.astype(dtype)
+        return casts[x]
+
+    def half_operand(node: Node, old: Tensor) -> Tensor:
+        x, shape = new[old], node.outputs[0].shape
+        if isinstance(node.op, Elementwise) and x.shape != shape:
+            # The gradient of a broadcast is a long sum. Simplification undoes this detour.
+            return ops.broadcast_to(converted(x, old.dtype), shape).astype(FLOAT16)
+        return converted(x, FLOAT16)
+
+    masters = _master_weights(graph)
+    for node in graph.nodes:
+        if node.outputs[0] in masters:
+            new[node.outputs[0]] = masters[node.outputs[0]]
+            continue
+        halved = float_operands(node) if node in chosen else []
+        with derived_from(node.origin):
+            operands = [
+                half_operand(node, x) if x in halved else converted(new[x], x.dtype)
+                for x in node.inputs
+            ]
+        for old, y in zip(node.outputs, rebuild(node, operands), strict=True):
+            # All readers of an output go through it, or a gradient by it would miss them.
+            new[old] = converted(y, old.dtype) if old in results else y
+    return graph.replace(mapping=lambda old: converted(new[old], masters.get(old, old).dtype))
+
+
+def with_precision(graph: Graph, precision: str) -> Graph:
+    require_choice("precision", precision, PRECISIONS)
+    return mixed_precision(graph) if precision == "float16" else graph
+
+
+def _master_weights(graph: Graph) -> dict[Tensor, Tensor]:
+    """A float32 parameter for each float16 one."""
+    masters = {}
+    for name, w in graph.parameters.items():
+        if w.dtype == FLOAT16 and name not in graph.updates:
+            with derived_from(w.origin):
+                masters[w] = ops.parameter(name, graph.state[name])
+    return masters
+
+
+def require_scopes(patterns: Iterable[str], nodes: Iterable[Node]) -> None:
+    scopes = list(dict.fromkeys(node.origin.scope for node in nodes))
+    for pattern in patterns:
+        if not any(scope_matches(scope, [pattern]) for scope in scopes):
+            hint = suggest(pattern, filter(None, scopes))
+            raise OptionError(f"no scope matches {pattern!r}", hint=hint)

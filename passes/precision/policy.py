@@ -1,0 +1,91 @@
+"""Decides which nodes compute in float16.
+
+Products do, and so does what lies between two of them and is safe there. That leaves sums,
+normalisations, exponentials, losses and any op that is not known here in float32.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterable, Sequence
+from fnmatch import fnmatchcase
+
+import numpy as np
+
+from gradir.ir import FLOAT16, FLOAT32, Constant, Graph, Node, Tensor
+from gradir.ir.effects import Effect
+from gradir.onnx.half import EXACT_OPS
+from gradir.ops.arithmetic import Add, Mul, Sub
+from gradir.ops.nonlinear import FusedActivation
+from gradir.ops.pooling import ArgMaxPool, AveragePool
+from gradir.ops.shape import Broadcast, Reshape
+from gradir.ops.transcendental import Sigmoid, Tanh
+from gradir.passes.precision.products import PRODUCTS
+
+_SAFE_OPS = (*EXACT_OPS, Effect, Sigmoid, Tanh, FusedActivation, AveragePool)
+_LIMITS = np.finfo(FLOAT16)
+_LARGEST_FACTOR = 4.0  # a gradient's scale leaves room for this much growth
+
+
+def float16_nodes(graph: Graph, is_exempt: Callable[[Node], bool]) -> set[Node]:
+    after_product: set[Node] = set()
+    able: set[Node] = set()
+    for node in graph.nodes:
+        if isinstance(node.op, PRODUCTS) or any(x.node in after_product for x in node.inputs):
+            after_product.add(node)
+            if not is_exempt(node) and _is_able(node, able):
+                able.add(node)
+    chosen: set[Node] = set()
+    for node in reversed(graph.nodes):
+        readers = (r for y in node.outputs for r in graph.consumers[y] if y in float_operands(r))
+        if node in able and (isinstance(node.op, PRODUCTS) or not chosen.isdisjoint(readers)):
+            chosen.add(node)
+    # These give integers, and so just follow their operand.
+    return chosen | {
+        n for n in graph.nodes if isinstance(n.op, ArgMaxPool) and n.inputs[0].node in chosen
+    }
+
+
+def float_operands(node: Node) -> Sequence[Tensor]:
+    """The operands whose element type the node computes in."""
+    operands = node.inputs[:1] if isinstance(node.op, Effect) else node.inputs
+    return [x for x in operands if x.type.is_float]
+
+
+def scope_matches(scope: str, patterns: Iterable[str]) -> bool:
+    """Whether a glob matches `scope` or a scope around it."""
+    return any(
+        scope == glob or fnmatchcase(scope, glob) or fnmatchcase(scope, f"{glob}/*")
+        for glob in patterns
+    )
+
+
+def _is_able(node: Node, able: Container[Node]) -> bool:
+    operands = float_operands(node)
+    if not operands or any(x.dtype != FLOAT32 for x in operands):
+        return False
+    if not all(_peak(x) == 0 or _LIMITS.tiny <= _peak(x) <= _LIMITS.max for x in _fixed(operands)):
+        return False
+    match node.op:
+        case Broadcast():  # its gradient is a long sum
+            return False
+        case Add() | Sub():
+            return any(x.node in able for x in operands)
+        case Mul():
+            small = [x for x in _fixed(operands) if _peak(x) <= _LARGEST_FACTOR]
+            return all(x.node in able or x in small for x in operands)
+    return isinstance(node.op, (*PRODUCTS, *_SAFE_OPS))
+
+
+def _fixed(operands: Sequence[Tensor]) -> list[Tensor]:
+    return [x for x in operands if isinstance(_source(x).op, Constant)]
+
+
+def _peak(x: Tensor) -> float:
+    """The largest magnitude in a constant."""
+    return float(np.abs(_source(x).op.evaluate()).max(initial=0))
+
+
+def _source(x: Tensor) -> Tensor:
+    while isinstance(x.op, Broadcast | Reshape):
+        (x,) = x.inputs
+    return x
