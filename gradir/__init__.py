@@ -2,8 +2,16 @@
 
 from gradir import nn, optim, passes, runtime
 from gradir.api import compile, optimize, save
-from gradir.autodiff import gradients
-from gradir.ir import Graph, Op, Tensor, TensorType, register_gradient, scope
+from gradir.autodiff import (
+    custom_gradient,
+    gradients,
+    hessian,
+    hvp,
+    jacobian,
+    jvp,
+    prevent_gradient,
+)
+from gradir.ir import Emitter, Graph, Op, Tensor, TensorType, register_gradient, scope
 from gradir.ir.errors import (
     DeviceError,
     DisconnectedGradientError,
@@ -94,11 +102,13 @@ from gradir.ops import (
 )
 from gradir.passes.report import Report
 from gradir.passes.training import training_step
+from gradir.runtime.gradient_check import check_gradients
 
 __all__ = [
     "DTypeError",
     "DeviceError",
     "DisconnectedGradientError",
+    "Emitter",
     "FeedError",
     "FileError",
     "GradientError",
@@ -123,12 +133,14 @@ __all__ = [
     "assign",
     "broadcast_to",
     "ceil",
+    "check_gradients",
     "clip",
     "compile",
     "concatenate",
     "cond",
     "constant",
     "cos",
+    "custom_gradient",
     "divide",
     "equal",
     "erf",
@@ -140,10 +152,14 @@ __all__ = [
     "gradients",
     "greater",
     "greater_equal",
+    "hessian",
+    "hvp",
     "input",
     "isfinite",
     "isinf",
     "isnan",
+    "jacobian",
+    "jvp",
     "less",
     "less_equal",
     "log",
@@ -169,6 +185,7 @@ __all__ = [
     "parameter",
     "passes",
     "power",
+    "prevent_gradient",
     "register_gradient",
     "reshape",
     "round",

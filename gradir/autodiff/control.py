@@ -7,7 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from gradir import ops
-from gradir.autodiff.sweep import depending_on, pull_back
+from gradir.autodiff.reverse import pull_back_or_zeros
+from gradir.autodiff.sweep import depending_on
 from gradir.ir import Graph, Tensor, register_gradient
 from gradir.ir.graph import body_graph
 from gradir.ir.leaves import placeholder
@@ -110,7 +111,5 @@ def _pull_back_body(
         if g is not None:
             seeds.append((result, stand_in := placeholder(g.type)))
             actual[stand_in] = g
-    xs = [inputs[index] for index in needed]
-    found = zip(xs, pull_back(seeds, xs), strict=True)
-    filled = [ops.zeros_like(x) if dx is None else dx for x, dx in found]
-    return dict(zip(needed, substitute_tensors(filled, actual), strict=True))
+    found = pull_back_or_zeros(seeds, [inputs[index] for index in needed])
+    return dict(zip(needed, substitute_tensors(found, actual), strict=True))

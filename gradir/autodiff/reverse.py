@@ -49,24 +49,30 @@ def gradients(
     require_choice("unconnected", unconnected, ["error", "zero"])
     xs = list(xs)
     require_differentiable([y, *xs])
-    found = pull_back([(y, seed_for(y, cotangent))], xs)
-    if unconnected == "error" and None in found:
+    if unconnected == "error":
         require_connected(y, xs)
-    return [ops.zeros_like(x) if dx is None else dx for x, dx in zip(xs, found, strict=True)]
+    return pull_back_or_zeros([(y, seed_for(y, cotangent))], xs)
 
 
-def seed_for(y: Tensor, cotangent: TensorLike | None = None) -> Tensor:
+def pull_back_or_zeros(
+    seeds: Iterable[tuple[Tensor, Tensor]], xs: Sequence[Tensor]
+) -> list[Tensor]:
+    found = zip(xs, pull_back(seeds, xs), strict=True)
+    return [ops.zeros_like(x) if dx is None else dx for x, dx in found]
+
+
+def seed_for(y: Tensor, cotangent: TensorLike | None = None, noun: str = "cotangent") -> Tensor:
     """The gradient that a sweep from `y` starts with."""
     with derived_from(y.origin.as_role(Role.GRADIENT)):
         if cotangent is None:
             return ops.ones_like(y)
     seed = ops.as_tensor(cotangent, y.dtype)
     if seed.dtype != y.dtype:
-        raise DTypeError(f"the cotangent {seed.type} does not have the element type of {y.type}")
+        raise DTypeError(f"the {noun} {seed.type} does not have the element type of {y.type}")
     try:
         return ops.broadcast_to(seed, y.shape)
     except ShapeError:
-        raise ShapeError(f"the cotangent {seed.type} does not fit {y.describe()}") from None
+        raise ShapeError(f"the {noun} {seed.type} does not fit {y.describe()}") from None
 
 
 def require_differentiable(tensors: Sequence[Tensor]) -> None:
