@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
+from gradir.files import write_atomically
 from gradir.ir import BOOL, Array, Graph, GraphError, Target, TensorType
-from gradir.ir.errors import FeedError
-from gradir.onnx import export
+from gradir.ir.errors import FeedError, GradirError
+from gradir.onnx import Export, export
+from gradir.onnx.serializing import is_too_large, serialize
 from gradir.runtime.bindings import Bindings
 from gradir.runtime.devices import DEFAULT_SETTINGS, Settings, open_session
 from gradir.runtime.state import StateBuffers
@@ -29,7 +33,10 @@ class Executable:
         self._bindings: Bindings | None = None
         replayable = target.is_cuda and None not in self._fetched.values() and _is_static(graph)
         try:
-            self.session = _open(exported.model.SerializeToString(), target, settings, replayable)
+            with _loadable(exported) as model:
+                self.session = _open(model, target, settings, replayable)
+        except GradirError:
+            raise
         except Exception as error:  # onnxruntime's errors share no base class
             raise GraphError(f"onnxruntime cannot load the graph: {error}") from None
 
@@ -78,7 +85,19 @@ def _is_static(graph: Graph) -> bool:
     )
 
 
-def _open(model: bytes, target: Target, settings: Settings, replayable: bool) -> Any:
+@contextmanager
+def _loadable(exported: Export) -> Iterator[bytes | Path]:
+    """The model's bytes, or temporary files if it is too large for one message."""
+    if not is_too_large(exported.model):
+        yield exported.model.SerializeToString()
+        return
+    with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        path = Path(folder, "model.onnx")
+        write_atomically(serialize(exported.model, path))
+        yield path
+
+
+def _open(model: bytes | Path, target: Target, settings: Settings, replayable: bool) -> Any:
     if replayable and settings.cuda.graphs:
         with suppress(Exception):  # refused if some node has no CUDA kernel
             return open_session(model, target, settings)

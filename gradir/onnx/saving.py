@@ -11,6 +11,7 @@ from gradir.ir import CPU, Graph, Target
 from gradir.ir.errors import FileError
 from gradir.onnx import conventions
 from gradir.onnx.export import export
+from gradir.onnx.serializing import serialize
 
 
 def save(graph: Graph, path: PathLike, target: Target = CPU) -> None:
@@ -23,5 +24,4 @@ def save(graph: Graph, path: PathLike, target: Target = CPU) -> None:
         state = {name: graph.state[name] for name in graph.updates}
         metadata = {conventions.FORMAT_KEY: str(conventions.FORMAT_VERSION)}
         contents[conventions.state_path(path)] = safetensors.numpy.save(state, metadata)
-    contents[path] = export(graph, target).model.SerializeToString()
-    write_atomically(contents)
+    write_atomically(contents | serialize(export(graph, target).model, path))

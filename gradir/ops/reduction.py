@@ -39,8 +39,6 @@ class Reduction(Op):
 
     def infer(self, x: TensorType) -> TensorType:
         require_kind(f"take the {self.kind.lower()} of", x, "fiu")
-        if not isinstance(self, Sum) and 0 in (x.shape[axis] for axis in self.axes):
-            raise ShapeError(f"cannot take the {self.kind.lower()} over an empty axis of {x}")
         return x.with_shape(1 if axis in self.axes else dim for axis, dim in enumerate(x.shape))
 
     def evaluate(self, x: Array) -> Any:
@@ -66,16 +64,31 @@ def _sum_gradient(op: Sum, g: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]:
     return (broadcast_to(g, x.shape),)
 
 
-class Max(Reduction):
+class Extreme(Reduction):
+    def infer(self, x: TensorType) -> TensorType:
+        if 0 in (x.shape[axis] for axis in self.axes):
+            raise ShapeError(f"cannot take the {self.kind.lower()} over an empty axis of {x}")
+        return super().infer(x)
+
+    def to_onnx(self, emit: Emitter, x: str) -> str:
+        if emit.type_of(x).dtype != INT64:
+            return super().to_onnx(emit, x)
+        for axis in self.axes:  # onnxruntime's own reduction goes wrong beyond 32 bits
+            position = emit.node(f"Arg{self.kind}", x, axis=axis)
+            x = emit.node("GatherElements", x, position, axis=axis)
+        return x
+
+
+class Max(Extreme):
     function = np.max
 
 
-class Min(Reduction):
+class Min(Extreme):
     function = np.min
 
 
-@register_gradient(Max, Min)
-def _extremum_gradient(op: Reduction, g: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]:
+@register_gradient(Extreme)
+def _extreme_gradient(op: Extreme, g: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]:
     winners = equal(x, y).astype(x.dtype)
     return (winners * (g / winners.sum(op.axes, keepdims=True)),)
 

@@ -2,36 +2,21 @@ import numpy as np
 import pytest
 
 import gradir as gr
-from gradir.ir import evaluate
+from gradir.ir import Op, evaluate
+from gradir.ir.registry import gradient_rule, registered_gradients
 from tests.support.checks import (
     assert_all_close,
     assert_close,
     assert_gradients_match_differences,
     run_exported,
-    with_gradients,
 )
-from tests.support.table import SIZES, all_rows
-
-each_row = pytest.mark.parametrize("row", all_rows(), ids=lambda row: row.name)
-
-
-def row_graph(row, dtype, rng, order=1):
-    """The row's result and, if it has any, its derivatives of this order."""
-    inputs = row.inputs(dtype)
-    y, floats = row.build(*inputs), [x for x in inputs if x.type.is_float]
-    if not (floats and y.type.is_float):
-        return gr.Graph({"y": y}, inputs=inputs)
-    if order == 2:  # the sine makes the cotangent depend on the operands, even for a linear op
-        first = gr.gradients(gr.sin(y), floats, unconnected="zero")
-        y = gr.concatenate([dx.reshape(-1) for dx in first])
-    return gr.Graph(with_gradients(y, floats, rng).outputs, inputs=inputs)
+from tests.support.table import SIZES, all_rows, each_row, row_graph, value_graph
 
 
 @each_row
 def test_values_agree_between_numpy_onnxruntime_and_the_passes(row):
     rng = np.random.default_rng(0)
-    graph = row_graph(row, "float32", rng)
-    graph = graph.replace(outputs={k: v for k, v in graph.outputs.items() if k != "objective"})
+    graph = value_graph(row)
     session = gr.compile(graph, device="cpu", threads=1)
     for sizes in SIZES:
         feeds = row.feeds("float32", sizes, rng)
@@ -62,3 +47,17 @@ def test_derivatives_match_central_differences(row, order):
         return
     for sizes in SIZES:
         assert_gradients_match_differences(graph, row.feeds("float64", sizes, rng), rng)
+
+
+def subclasses(kind):
+    return {kind}.union(*map(subclasses, kind.__subclasses__()))
+
+
+def test_every_op_with_a_gradient_has_a_row():
+    rng = np.random.default_rng(0)
+    graphs = [row_graph(row, "float32", rng) for row in all_rows()]
+    covered = {base for g in graphs for node in g.nodes for base in type(node.op).__mro__}
+    primitives = {k for k in subclasses(Op) if k.__module__.startswith("gradir.ops.")}
+    needed = {k for k in registered_gradients() if k.__module__.startswith("gradir.")}
+    needed |= {k for k in primitives if gradient_rule(k) and not k.__name__.startswith("_")}
+    assert sorted(kind.__name__ for kind in needed - covered) == []

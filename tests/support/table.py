@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import gradir as gr
+from tests.support.checks import with_gradients
 
 SIZES = ({"n": 1, "h": 6, "w": 5}, {"n": 3, "h": 7, "w": 8})
 """The values that each row's named sizes take in turn."""
@@ -57,3 +59,25 @@ def all_rows():
     files = sorted((Path(__file__).parents[1] / "core" / "rows").glob("*.py"))
     modules = [importlib.import_module(f"tests.core.rows.{file.stem}") for file in files]
     return [row for module in modules for row in module.ROWS]
+
+
+def row_graph(row, dtype, rng, order=1):
+    """The row's result and, if it has any, its derivatives of this order."""
+    inputs = row.inputs(dtype)
+    y, floats = row.build(*inputs), [x for x in inputs if x.type.is_float]
+    if not (floats and y.type.is_float):
+        return gr.Graph({"y": y}, inputs=inputs)
+    if order == 2:  # the sine makes the cotangent depend on the operands, even for a linear op
+        first = gr.gradients(gr.sin(y), floats, unconnected="zero")
+        y = gr.concatenate([dx.reshape(-1) for dx in first])
+    return gr.Graph(with_gradients(y, floats, rng).outputs, inputs=inputs)
+
+
+def value_graph(row):
+    """The row's result and first derivatives in float32."""
+    graph = row_graph(row, "float32", np.random.default_rng(0))
+    return graph.replace(outputs={k: v for k, v in graph.outputs.items() if k != "objective"})
+
+
+def each_row(test):
+    return pytest.mark.parametrize("row", all_rows(), ids=lambda row: row.name)(test)
