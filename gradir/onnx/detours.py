@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 from onnx import numpy_helper
 
 from gradir.ir import FLOAT16, FLOAT32, INT64, DType, Emitter, Node, Target, Tensor, TensorType
+from gradir.ir.dims import max_dim
 from gradir.ops.arithmetic import Maximum, Minimum, Mod, Pow
 from gradir.ops.elementwise import Predicate, Where
 from gradir.ops.gather import ScatterAdd
 from gradir.ops.products import MatMul
 from gradir.ops.reduction import ArgMax, Reduction
-from gradir.ops.slicing import Pad
+from gradir.ops.shape import zeros
+from gradir.ops.slicing import Pad, concatenate, replace_at, slice_axis
 
 _NO_KERNEL_BELOW_32_BITS = Maximum | Minimum | Mod | Pow | Predicate | Pad | MatMul
 _NO_UNSIGNED_KERNEL = Reduction | ArgMax | Where
@@ -23,6 +26,8 @@ def lower(emit: Emitter, node: Node, operands: list[str], target: Target) -> tup
     """Append the ONNX nodes for `node`, and return the values of its results."""
     if node.op.foldable and not node.op.binds_sizes and all(0 in y.shape for y in node.outputs):
         return tuple(_empty(emit, y.type) for y in node.outputs)
+    if target.is_cuda and isinstance(node.op, Pad) and node.inputs[0].dtype.kind in "iu":
+        return (emit.inline(partial(_pad_by_joining, node.op), *operands),)
     if wide := _wider_type(node, target):
         return (emit.inline(_computed_in(wide, node), *operands),)
     result = node.op.to_onnx(emit, *operands)
@@ -35,6 +40,16 @@ def _empty(emit: Emitter, type: TensorType) -> str:
         return emit.constant(np.zeros(type.shape, type.dtype))
     zero = numpy_helper.from_array(np.zeros(1, type.dtype))
     return emit.node("ConstantOfShape", emit.sizes(type.shape), value=zero)
+
+
+def _pad_by_joining(op: Pad, x: Tensor) -> Tensor:
+    """CUDA has no Pad of integers."""
+    for axis, pair in enumerate(op.pads):
+        if pair != (0, 0):
+            before, after = (zeros(replace_at(x.shape, axis, max_dim(n, 0)), x.dtype) for n in pair)
+            joined = concatenate([before, x, after], axis)
+            x = slice_axis(joined, axis, max_dim(-pair[0], 0), x.shape[axis] + sum(pair))
+    return x
 
 
 def _wider_type(node: Node, target: Target) -> DType | None:

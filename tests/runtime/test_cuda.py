@@ -9,6 +9,7 @@ import pytest
 import gradir as gr
 from gradir.ir import CUDA
 from gradir.onnx import export
+from gradir.ops.slicing import Pad
 from gradir.runtime import CudaOptions, devices
 from tests.support.checks import assert_all_close
 from tests.support.cuda_kernels import KERNELS, kernels_needed
@@ -120,3 +121,11 @@ def test_a_silent_fallback_to_the_cpu_is_an_error(fake_gpu):
     fake_gpu.works = False
     with pytest.raises(gr.DeviceError, match="fell back from cuda to the CPU"):
         gr.compile(image_step(), device="cuda").run(image_batch(1))
+
+
+def test_integers_are_padded_without_the_op_that_cuda_lacks(fake_gpu):
+    values = np.arange(6).reshape(2, 3) + 2**60
+    graph = gr.Graph({"y": Pad(((1, 0), (-1, 2)))(gr.input("x", ("n", 3), "int64"))})
+    assert kernels_needed(export(graph, CUDA).model) <= KERNELS
+    found = gr.compile(graph, device="cuda").run({"x": values})
+    assert_all_close(found, {"y": np.pad(values[:, 1:], [(1, 0), (0, 2)])})
