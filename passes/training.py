@@ -10,6 +10,7 @@ from gradir.ir import Graph, GraphError, OptionError, Tensor
 from gradir.ir.errors import DisconnectedGradientError
 from gradir.optim import Optimizer
 from gradir.passes.differentiation import select_names
+from gradir.passes.memory.modes import parse_memory
 from gradir.passes.precision import LossScaleLike, backward, with_precision
 
 Parameters: TypeAlias = str | Tensor | Iterable[str | Tensor]
@@ -24,6 +25,7 @@ def training_step(
     frozen: Parameters = (),
     precision: str = "float32",
     loss_scale: LossScaleLike = "auto",
+    memory: str | int = "store",
 ) -> Graph:
     """`graph`, with updates that take one step of `optimizer` on the scalar `loss`.
 
@@ -33,11 +35,14 @@ def training_step(
 
     `precision` is "float32" or "float16". `loss_scale` is "none", a number, "dynamic", "adaptive"
     or an options object; by default a graph with float16 in it is scaled adaptively.
+
+    `memory` says how the gradients get their activations: "store", "reversible", "checkpoint", or
+    a budget such as "512MiB". It is carried out when the step is optimised, compiled or saved.
     """
     if not isinstance(optimizer, Optimizer):
         raise OptionError(f"{optimizer!r} is not an optimizer", hint="try optim.SGD(0.1)")
     names = _trained_names(graph, _scalar_loss(graph, loss), trainable, frozen)
-    graph = with_precision(graph, precision)
+    graph = with_precision(graph.replace(memory=parse_memory(memory)), precision)
     objective, parameters = graph.tensor(loss), [graph.parameters[name] for name in names]
     found = backward(objective, seed_for(objective), parameters, loss_scale, is_step=True)
     gradients = _present(parameters, found.gradients, objective, loss)
