@@ -49,6 +49,10 @@ class Settings:
     cuda: CudaOptions = CudaOptions()
     trace: Path | None = None
     """Where to record the time of every kernel: the start of a file's name."""
+    frugal: bool = False
+    """Follow the graph's order, and free each tensor after its last use."""
+    pooled: bool = False
+    """Take host memory from one pool for the whole process, which is never given back."""
 
     def __post_init__(self) -> None:
         if self.threads is not None and (not isinstance(self.threads, int) or self.threads < 1):
@@ -107,6 +111,14 @@ def open_session(model: bytes | Path, target: Target, settings: Settings = DEFAU
     options = ort.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
     options.intra_op_num_threads = settings.threads or 0
+    if settings.frugal:
+        options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+        # The pattern takes a second block as large as the peak, and reuse holds on to each freed
+        # buffer until a tensor of the same shape comes along.
+        options.enable_mem_pattern = options.enable_mem_reuse = False
+    if settings.pooled:
+        _create_pool()
+        options.add_session_config_entry("session.use_env_allocators", "1")
     if settings.trace:
         options.enable_profiling, options.profile_file_prefix = True, str(settings.trace)
     providers: list[Any] = ["CPUExecutionProvider"]
@@ -125,6 +137,15 @@ def load_problem(model: Path) -> str | None:
     except Exception as error:  # onnxruntime's errors share no base class
         return str(error).rpartition(" : ")[2].replace(str(model), model.name).strip()
     return None
+
+
+@cache
+def _create_pool() -> None:
+    host = ort.OrtMemoryInfo(
+        "Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT
+    )
+    with contextlib.suppress(Exception):  # the program has registered a pool of its own
+        ort.create_and_register_allocator(host, None)
 
 
 def _provider_options(target: Target, cuda: CudaOptions) -> dict[str, int | str]:

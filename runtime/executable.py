@@ -15,9 +15,13 @@ from gradir.ir import BOOL, Array, Graph, GraphError, Target, TensorType
 from gradir.ir.errors import FeedError, GradirError
 from gradir.onnx import Export, export
 from gradir.onnx.serializing import is_too_large, serialize
+from gradir.ops.fence import Fence
+from gradir.passes import peak_memory
 from gradir.runtime.bindings import Bindings
 from gradir.runtime.devices import DEFAULT_SETTINGS, Settings, open_session
 from gradir.runtime.state import StateBuffers
+
+_LARGE_STEP = 32 * 2**20
 
 
 class Executable:
@@ -31,6 +35,7 @@ class Executable:
         self._fetched = _buffer_types(graph)
         self._fetched |= dict.fromkeys(exported.check_outputs, TensorType(BOOL, ()))
         self._bindings: Bindings | None = None
+        settings = _with_memory_settings(settings, graph)
         replayable = target.is_cuda and None not in self._fetched.values() and _is_static(graph)
         try:
             with _loadable(exported) as model:
@@ -76,6 +81,16 @@ def _buffer_types(graph: Graph) -> dict[str, TensorType | None]:
         name: tensor.type if tensor.type.is_static and name not in fed else None
         for name, tensor in graph.outputs.items()
     }
+
+
+def _with_memory_settings(settings: Settings, graph: Graph) -> Settings:
+    """onnxruntime's defaults take up to three times the memory, and are faster on small tensors.
+
+    Without a pool, each set of shapes, such as an epoch's last batch, would hold its own peak.
+    """
+    is_planned = any(isinstance(node.op, Fence) for node in graph.nodes)
+    is_large = bool(graph.updates) and peak_memory(graph) >= _LARGE_STEP
+    return replace(settings, frugal=is_planned or is_large, pooled=is_planned)
 
 
 def _is_static(graph: Graph) -> bool:

@@ -48,6 +48,10 @@ class Session:
         self._buffers = StateBuffers(changing, self._options.target)
         self._executables: OrderedDict[tuple[Signature, bool], Executable] = OrderedDict()
         self._lock = threading.RLock()
+        inputs = self._graph.inputs
+        if graph.memory is not None and all(x.type.is_static for x in inputs.values()):
+            # A memory mode that cannot be carried out is reported now, not by the first run.
+            self._prepare({k: np.zeros([*map(int, x.shape)], x.dtype) for k, x in inputs.items()})
 
     @property
     def graph(self) -> Graph:
