@@ -51,7 +51,8 @@ class NaturalOrder:
     def operands(self, node: Node) -> Sequence[Tensor]:
         """What must exist before `node` runs: its operands, and the binders of its sizes."""
         if names := node.op.size_names & self._binders.keys():
-            return [*node.inputs, *(self._binders[name] for name in sorted(names, key=str))]
+            binders = [self._binders[name] for name in sorted(names, key=str)]
+            return [*node.inputs, *(binder for binder in binders if binder.node is not node)]
         return node.inputs
 
     def _expand(self, goals: Iterable[Node], done: set[Node]) -> list[Node]:
