@@ -5,12 +5,14 @@ from gradir.runtime.devices import CudaOptions
 from gradir.runtime.metrics import evaluate
 from gradir.runtime.profiling import Profile, profile
 from gradir.runtime.session import Session
+from gradir.runtime.sharding import ShardedSession
 from gradir.runtime.training import train
 
 __all__ = [
     "CudaOptions",
     "Profile",
     "Session",
+    "ShardedSession",
     "evaluate",
     "load_checkpoint",
     "profile",

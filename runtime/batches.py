@@ -22,17 +22,22 @@ class ArrayBatches:
     """Rows of arrays. An epoch's order depends on the seed and its number alone, so it resumes."""
 
     def __init__(
-        self, data: Batch, inputs: Mapping[str, Tensor], size: int | None, seed: int | None
+        self,
+        data: Batch,
+        inputs: Mapping[str, Tensor],
+        size: int | None,
+        seed: int | None,
+        shards: int,
     ) -> None:
         for name in inputs:
             if name not in data:
                 held = ", ".join(map(repr, data)) or "nothing"
                 raise FeedError(f"the data has no array for input {name!r}", hint=f"it has {held}")
-        self._arrays = {name: _as_array(name, data[name]) for name in inputs}
+        self._arrays = as_arrays({name: data[name] for name in inputs})
         self._examples = count_examples(self._arrays)
         if not self._examples:
             raise FeedError("the data holds no examples")
-        fixed = fixed_batch_size(inputs)
+        fixed = _fixed_batch_size(inputs) * shards
         self._size, self._seed = size or fixed or DEFAULT_BATCH_SIZE, seed
         self.count: int | None = -(-self._examples // self._size)
         if fixed:
@@ -68,13 +73,17 @@ Batches: TypeAlias = ArrayBatches | GivenBatches
 
 
 def as_batches(
-    data: Data, inputs: Mapping[str, Tensor], size: int | None, seed: int | None = None
+    data: Data,
+    inputs: Mapping[str, Tensor],
+    size: int | None,
+    seed: int | None = None,
+    shards: int = 1,
 ) -> Batches:
     """Arrays are shuffled if there is a seed."""
     if size is not None:
         require_count("batch_size", size)
     if isinstance(data, Mapping):
-        return ArrayBatches(data, inputs, None if size is None else int(size), seed)
+        return ArrayBatches(data, inputs, None if size is None else int(size), seed, shards)
     if isinstance(data, np.ndarray | str) or not (isinstance(data, Iterable) or callable(data)):
         raise FeedError(
             f"data must be a dict of arrays or an iterable of them, not {type(data).__name__}",
@@ -83,6 +92,12 @@ def as_batches(
     if size is not None:
         raise OptionError("batch_size applies to a dict of arrays, but the data is in batches")
     return GivenBatches(data)
+
+
+def as_arrays(batch: Batch) -> dict[str, Array]:
+    if not isinstance(batch, Mapping):
+        raise FeedError(f"a batch must be a dict of arrays, not {type(batch).__name__}")
+    return {name: _as_array(name, value) for name, value in batch.items()}
 
 
 def count_examples(batch: Batch) -> int:
@@ -98,9 +113,10 @@ def take_rows(arrays: Mapping[str, Array], rows: Array | slice) -> dict[str, Arr
     return {name: array[rows] if array.ndim else array for name, array in arrays.items()}
 
 
-def fixed_batch_size(inputs: Mapping[str, Tensor]) -> int | None:
+def _fixed_batch_size(inputs: Mapping[str, Tensor]) -> int:
+    """0 if any size will do."""
     first = (tensor.shape[0] for tensor in inputs.values() if tensor.ndim)
-    return next((size for size in first if isinstance(size, int)), None)
+    return next((size for size in first if isinstance(size, int)), 0)
 
 
 def require_count(option: str, value: object, least: int = 1) -> None:
@@ -118,7 +134,9 @@ def _as_array(name: str, value: Any) -> Array:
 def _count_whole_batches(examples: int, size: int, fixed: int) -> int:
     cause = f"the model's batch size is fixed at {fixed}"
     if size != fixed:
-        raise OptionError(f"{cause}, not {size}", hint="give its first axis a name, not a size")
+        raise OptionError(
+            f"{cause}, not {size}", hint="accumulate several batches, or give its first axis a name"
+        )
     if examples < size:
         raise FeedError(f"{cause}, but there are only {examples} examples")
     if left := examples % size:

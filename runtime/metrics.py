@@ -20,9 +20,13 @@ class Means:
     def add(self, graph: Graph, batch: Batch, outputs: Mapping[str, Array]) -> None:
         lengths = (len(batch[name]) for name, tensor in graph.inputs.items() if tensor.ndim)
         examples = next(lengths, 1)
-        self.examples += examples
-        for name in scalar_outputs(graph):
-            self.sums[name] = self.sums.get(name, 0.0) + outputs[name].item() * examples
+        sums = {name: float(outputs[name].item()) * examples for name in scalar_outputs(graph)}
+        self.merge(Means(sums, examples))
+
+    def merge(self, other: Means) -> None:
+        self.examples += other.examples
+        for name, total in other.sums.items():
+            self.sums[name] = self.sums.get(name, 0.0) + total
 
     def result(self) -> dict[str, float]:
         return {name: total / self.examples for name, total in self.sums.items() if self.examples}

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+import signal
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -16,8 +18,10 @@ from gradir.runtime.batches import Batches, Data, as_batches, require_count
 from gradir.runtime.interrupts import deferred_interrupts
 from gradir.runtime.metrics import Means, measure, require_evaluation, scalar_outputs
 from gradir.runtime.progress import ProgressBar
+from gradir.runtime.ranks import Ranks
 from gradir.runtime.resuming import History, Position, RunFile
 from gradir.runtime.session import Session
+from gradir.runtime.sharding import ShardedSession, ranks_of
 
 
 def train(
@@ -55,54 +59,66 @@ def train(
         if epochs > 1 and isinstance(given, Iterator):
             hint = "pass a function that takes the epoch's number and returns the batches"
             raise FeedError("an iterator is used up after one epoch", hint=hint)
-    batches = as_batches(data, session.graph.inputs, batch_size, int(seed) if shuffle else None)
-    validator = None if validation is None else _Validator(*validation, batch_size)
+    ranks, shards = ranks_of(session), session.shards if isinstance(session, ShardedSession) else 1
+    order = int(seed) if shuffle else None
+    batches = as_batches(data, session.graph.inputs, batch_size, order, shards)
+    validator = None
+    if validation is not None:
+        validator = _Validator(*validation, batch_size and max(batch_size // shards, 1), ranks)
     file = None
-    if checkpoint is not None:
+    if checkpoint is not None and ranks.is_first:
         file = RunFile(Path(checkpoint), session, batches.settings, checkpoint_every)
-    position = file.start(resume) if file else Position()
+    position = ranks.from_first(lambda: file.start(resume) if file else Position())
+    if position.step and isinstance(session, ShardedSession):
+        session.take_first_state()
     with (
-        deferred_interrupts(enabled=file is not None) as interrupts,
-        ProgressBar(epochs, batches.count, visible=progress) as bar,
+        deferred_interrupts(enabled=checkpoint is not None) as interrupts,
+        ProgressBar(epochs, batches.count, visible=progress and ranks.is_first) as bar,
     ):
-        _Loop(session, batches, validator, file, position, bar, interrupts).run(epochs)
+        _Loop(session, ranks, batches, validator, file, position, bar, interrupts).run(epochs)
     return position.history
 
 
 class _Validator:
-    def __init__(self, session: Session, data: Data, batch_size: int | None) -> None:
+    def __init__(self, session: Session, data: Data, batch_size: int | None, ranks: Ranks) -> None:
         require_evaluation(session)
-        self._session = session
+        self._session, self._ranks = session, ranks
         size = batch_size if isinstance(data, Mapping) else None
         self._batches = as_batches(data, session.graph.inputs, size)
 
     def means(self, state: dict[str, Array], epoch: int) -> dict[str, float]:
         self._session.load_state(state)
-        means = measure(self._session, self._batches.epoch(epoch)).result()
-        return {f"validation_{name}": value for name, value in means.items()}
+        own = islice(self._batches.epoch(epoch), self._ranks.rank, None, self._ranks.size)
+        means = Means()
+        for part in self._ranks.gather(measure(self._session, own)):
+            means.merge(part)
+        return {f"validation_{name}": value for name, value in means.result().items()}
 
 
 @dataclass
 class _Loop:
     session: Session
+    ranks: Ranks
     batches: Batches
     validator: _Validator | None
     file: RunFile | None
     at: Position
     bar: ProgressBar
-    interrupts: Sequence[int]
+    interrupts: list[int]
 
     def run(self, epochs: int) -> None:
         if self.at.step:
             self.bar.say(f"resuming after step {self.at.step}")
         for _ in self._advance(epochs):
-            if self.interrupts:
-                self._save(finished=False)
+            if self.ranks.any(bool(self.interrupts)):
+                self.ranks.from_first(lambda: self._save(finished=False))
                 self.bar.say(f"stopped after step {self.at.step}; the checkpoint is written")
+                if not self.interrupts:  # the signal went to another rank
+                    self.interrupts.append(signal.SIGINT)
                 return
             if self.file and self.file.is_due(self.at):
                 self._save(finished=False)
-        self._save(finished=self.at.batch == 0)
+        self.ranks.from_first(lambda: self._save(finished=self.at.batch == 0))
 
     def _advance(self, epochs: int) -> Iterator[None]:
         """Train, and pause wherever the position and the state agree."""

@@ -1,0 +1,128 @@
+"""Splits a training step into a gradient graph and an update graph, with one vector between them.
+
+The cut lies where the update's nodes read what depends on the batch. All that crosses it is a mean
+over the batch, so the weighted sum of the shards' vectors is the vector of the whole batch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from gradir import ops
+from gradir.ir import (
+    FLOAT32,
+    INT64,
+    Assign,
+    Check,
+    Graph,
+    GraphError,
+    Input,
+    Node,
+    Origin,
+    Role,
+    Tensor,
+    derived_from,
+    transform,
+    upstream,
+)
+from gradir.ir.origin import new_site
+from gradir.ir.rewrite import substitute_tensors
+from gradir.ops.random import SEED
+from gradir.ops.slicing import split_by_sizes
+
+VECTOR, SHARD, SHARE = "shard/vector", "shard/number", "shard/share"
+_SEEDS_PER_SHARD = 2**32
+
+
+@dataclass(frozen=True)
+class Split:
+    gradient: Graph
+    """From a shard, its number `SHARD` and its `SHARE` of the batch, to its part of `VECTOR`.
+
+    It reads the changing state, and gives it back unchanged as its update.
+    """
+    update: Graph
+    """From the sum of the vectors to the next state, and the step's scalar outputs."""
+
+
+def split_step(step: Graph) -> Split:
+    step = transform(
+        step, lambda node, operands: operands[:1] if isinstance(node.op, Assign) else None
+    )
+    step = step.replace(outputs={k: _as_float(y) for k, y in step.outputs.items() if y.size == 1})
+    local = _shard_tensors(step)
+    own_checks = [pair for pair in step.checks if pair[1] in local]
+    shared_checks = [pair for pair in step.checks if pair[1] not in local]
+    roots = [*step.outputs.values(), *step.updates.values(), *(c for _, c in shared_checks)]
+    read = [x for node in upstream(roots, stop=local) for x in node.inputs]
+    crossing = [x for x in dict.fromkeys([*roots, *read]) if x in local]
+    _require_means(crossing)
+    with derived_from(Origin("shards", "", new_site(), Role.UPDATE)):
+        dtype = np.result_type(FLOAT32, *{x.dtype for x in crossing})
+        share = ops.input(SHARE, (), dtype)
+        vector = ops.concatenate([x.astype(dtype).reshape(-1) for x in crossing]) * share
+        total = ops.input(VECTOR, vector.shape, dtype)
+        parts = split_by_sizes(total, [x.size for x in crossing], 0)
+        means = {
+            x: part.reshape(x.shape).astype(x.dtype)
+            for x, part in zip(crossing, parts, strict=True)
+        }
+    shared = dict(zip(roots, substitute_tensors(roots, means), strict=True))
+    update = step.replace(
+        mapping=lambda tensor: shared.get(tensor, tensor),
+        inputs=[total],
+        variables=[],
+        checks=[(check, shared[condition]) for check, condition in shared_checks],
+        binders={},
+        memory=None,
+    )
+    return Split(_gradient_graph(step, vector, own_checks), update)
+
+
+def _gradient_graph(step: Graph, vector: Tensor, checks: Sequence[tuple[Check, Tensor]]) -> Graph:
+    shard = ops.input(SHARD, (), INT64)
+    inputs = [*step.inputs.values(), shard]
+    graph = step.replace(
+        outputs={VECTOR: vector}, inputs=inputs, updates={}, variables=[], checks=checks
+    )
+    state = {x: x for name, x in graph.variables.items() if name in step.updates}
+    if SEED in graph.variables:
+        seed, results = graph.variables[SEED], graph.results
+        with derived_from(seed.origin):
+            own_seed = seed + shard * _SEEDS_PER_SHARD
+        moved = dict(zip(results, substitute_tensors(results, {seed: own_seed}), strict=True))
+        graph = graph.replace(mapping=lambda tensor: moved.get(tensor, tensor))
+    return graph.replace(updates=state)
+
+
+def _shard_tensors(step: Graph) -> set[Tensor]:
+    """The tensors before the update that differ from one shard to the next."""
+    varying: set[Tensor] = set()
+
+    def varies(node: Node) -> bool:
+        is_source = isinstance(node.op, Input) or node.outputs[0] is step.variables.get(SEED)
+        return is_source or bool(node.op.size_names) or not varying.isdisjoint(node.inputs)
+
+    for node in step.nodes:
+        if varies(node):
+            varying.update(node.outputs)
+    return {tensor for tensor in varying if tensor.origin.role is not Role.UPDATE}
+
+
+def _as_float(y: Tensor) -> Tensor:
+    with derived_from(y.origin):
+        return y if y.type.is_float else y.astype(FLOAT32)
+
+
+def _require_means(crossing: Sequence[Tensor]) -> None:
+    if not crossing:
+        raise GraphError("nothing in the step depends on its inputs, so there is nothing to share")
+    for x in crossing:
+        if not (x.type.is_float and x.type.is_static):
+            raise GraphError(
+                f"the update reads {x.describe()}, which cannot be averaged over shards",
+                origin=x.origin,
+            )

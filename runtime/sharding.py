@@ -1,0 +1,159 @@
+"""Runs a training step on shards of each batch: side by side on MPI ranks, or one after another."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from gradir.ir import Array, Graph, GraphError, Target
+from gradir.ir.errors import DeviceError, FeedError, GradirError
+from gradir.passes.splitting import SHARD, SHARE, VECTOR, split_step
+from gradir.runtime.batches import as_arrays, count_examples, require_count, take_rows
+from gradir.runtime.devices import cuda_problem
+from gradir.runtime.ranks import Ranks
+from gradir.runtime.session import Session
+from gradir.runtime.state import StateBuffers
+
+
+class ShardedSession(Session):
+    """A training step whose batch is shared among the ranks, which take `accumulate` turns each.
+
+    `communicator` is mpi4py's; by default the ranks are those that mpiexec started, if it did.
+    Every rank must make the same calls with the same batches. The loss must be a mean over the
+    batch, and only scalar outputs are returned. Other options are those of `gr.compile`, except
+    that by default each rank takes its own GPU, or its share of the cores.
+    """
+
+    def __init__(
+        self,
+        step: Graph,
+        communicator: Any = None,
+        *,
+        accumulate: int = 1,
+        device: str = "auto",
+        threads: int | None = None,
+        **options: Any,
+    ) -> None:
+        require_count("accumulate", accumulate)
+        self._ranks = Ranks.of_launcher() if communicator is None else Ranks(communicator)
+        self._accumulate = accumulate
+        place, neighbours = self._ranks.on_this_host()
+        if threads is None and neighbours > 1:
+            threads = _own_cores(neighbours)
+        options |= {"device": _own_device(device, place, self._ranks), "threads": threads}
+        super().__init__(step, **options)
+        if not step.updates:
+            raise GraphError("only a training step can be sharded", hint="use gr.training_step")
+        self._part_options = options | {"sizes": None}
+        self.take_first_state()
+
+    @property
+    def rank(self) -> int:
+        """This process's number. Let rank 0 alone print and save."""
+        return self._ranks.rank
+
+    @property
+    def shards(self) -> int:
+        """Into how many parts a batch is cut."""
+        return self._ranks.size * self._accumulate
+
+    def take_first_state(self) -> None:
+        """Give every rank the state of rank 0."""
+        if self._ranks.size > 1:
+            state = self.state
+            self.load_state({k: self._ranks.from_first(state[k].view) for k in state})
+
+    def load_state(self, state: Mapping[str, ArrayLike]) -> None:
+        with self._lock:
+            graph = self.graph
+            super().load_state(state)
+            if self.graph is not graph:  # frozen state is compiled into the parts
+                self.__dict__.pop("_parts", None)
+
+    def run(self, feeds: Mapping[str, ArrayLike] | None = None) -> dict[str, Array]:
+        """One step on the whole batch. If it fails on one rank, it fails on all."""
+        with self._lock:
+            gradient, update = self._parts
+            type = update.graph.inputs[VECTOR].type
+            total = np.zeros(int(type.size) + 1, type.dtype)  # the last cell counts failures
+            failure = None
+            try:
+                for shard in self._own_shards({} if feeds is None else feeds):
+                    total[:-1] += gradient.run(shard)[VECTOR]
+            except GradirError as error:
+                failure, total[-1] = error, 1
+            self._ranks.add_up(total)
+            if total[-1]:
+                raise next(filter(None, self._ranks.gather(failure)))
+            return update.run({VECTOR: total[:-1]})
+
+    def _own_shards(self, feeds: Mapping[str, ArrayLike]) -> Iterable[dict[str, Any]]:
+        batch = as_arrays(feeds)
+        if not (examples := count_examples(batch)):
+            raise FeedError("the batch holds no examples")
+        for number in range(self.rank, self.shards, self._ranks.size):
+            start, end = (examples * n // self.shards for n in (number, number + 1))
+            if end > start:
+                rows = take_rows(batch, slice(start, end))
+                yield {**rows, SHARD: number, SHARE: (end - start) / examples}
+
+    @cached_property
+    def _parts(self) -> tuple[Session, Session]:
+        split = split_step(self.graph)
+        reader = _Unchanging(self._buffers, split.gradient.updates)
+        return (
+            _Part(split.gradient, reader, self._part_options),
+            _Part(split.update, self._buffers, self._part_options | {"report": None}),
+        )
+
+
+def ranks_of(session: Session) -> Ranks:
+    return session._ranks if isinstance(session, ShardedSession) else Ranks()
+
+
+class _Part(Session):
+    """Works on its owner's buffers, so that the weights never leave the device."""
+
+    def __init__(self, graph: Graph, buffers: StateBuffers, options: Mapping[str, Any]) -> None:
+        super().__init__(graph, **options)
+        self._buffers = buffers
+
+
+class _Unchanging(StateBuffers):
+    """Some of another's buffers. What a step writes lands in the spare set, and is not taken up."""
+
+    def __init__(self, owner: StateBuffers, names: Iterable[str]) -> None:
+        self._owner = owner
+        self.sets = [{name: buffers[name] for name in names} for buffers in owner.sets]
+
+    @property
+    def current(self) -> int:  # type: ignore[override]
+        return self._owner.current
+
+    def swap(self) -> None:
+        pass
+
+
+def _own_device(device: str, place: int, ranks: Ranks) -> str:
+    if ranks.size == 1 or device not in ("auto", "cuda"):
+        return device
+    gpu = Target("cuda", place)
+    problems = [problem for problem in ranks.gather(cuda_problem(gpu)) if problem]
+    if device == "auto" and len(problems) == ranks.size:
+        return "cpu"
+    if problems:
+        hint = "start one rank for each GPU, or name one device for all, such as cuda:0 or cpu"
+        raise DeviceError(f"not every rank has a GPU of its own: {problems[0]}", hint=hint)
+    return str(gpu)
+
+
+def _own_cores(neighbours: int) -> int:
+    """An equal share, or fewer if the launcher has bound this rank to fewer."""
+    cores = os.cpu_count() or 1
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else cores
+    return max(1, min(allowed, cores // neighbours))

@@ -1,0 +1,162 @@
+import json
+import signal
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import gradir as gr
+from gradir import nn, optim
+from gradir.runtime import load_checkpoint, save_checkpoint, train
+from tests.support.processes import run_python
+from tests.support.trainee import DATA, RUN, classifier, disturb, step
+
+
+@pytest.fixture(scope="module")
+def uninterrupted():
+    session = gr.compile(step(0.3), threads=1)
+    history = train(session, DATA, validation=(gr.compile(classifier(), threads=1), DATA), **RUN)
+    return session.state, history
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "run.safetensors"
+
+
+def resume(path, graph=None, data=DATA, **options):
+    session = gr.compile(graph or step(0.3), threads=1)
+    validation = gr.compile(classifier(), threads=1), DATA
+    options = RUN | {"resume": True, "validation": validation} | options
+    history = train(session, data, checkpoint=path, **options)
+    return session.state, history
+
+
+def steps_in(path):
+    return safetensors.numpy.load_file(path)["optimizer.step"]
+
+
+@pytest.mark.parametrize(
+    "disturbance, saved_steps",
+    [
+        ({"in_write": [4, "SIGKILL"], "checkpoint_every": 3}, 9),
+        ({"in_step": [12, "SIGINT"]}, 12),
+        ({"in_step": [5, "SIGTERM"]}, 5),
+    ],
+)
+def test_a_killed_process_resumes_bit_equal(path, uninterrupted, disturbance, saved_steps):
+    options = json.dumps({"rate": 0.3, "checkpoint": path.name, **disturbance})
+    done = run_python("-m", "tests.support.trainee", options, cwd=path.parent)
+    assert done.returncode == -signal.Signals[next(iter(disturbance.values()))[1]], done.stderr
+    assert steps_in(path) == saved_steps
+    np.testing.assert_equal(resume(path), uninterrupted)
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_a_run_resumes_bit_equal_from_every_step(path, uninterrupted):
+    session = gr.compile(step(0.3), threads=1)
+    validation = gr.compile(classifier(), threads=1), DATA
+    for done in range(1, 20):
+        vars(session).pop("run", None)
+        disturb(session, "run", 2, "raise")
+        with pytest.raises(RuntimeError):
+            train(
+                session,
+                DATA,
+                validation=validation,
+                checkpoint=path,
+                checkpoint_every=1,
+                resume=True,
+                **RUN,
+            )
+        assert steps_in(path) == done
+        session.load_state({k: np.zeros_like(session.state[k]) for k in session.graph.updates})
+    np.testing.assert_equal(resume(path), uninterrupted)
+
+
+def test_a_finished_run_can_be_extended_or_repeated(path, uninterrupted):
+    resume(path, epochs=1)
+    np.testing.assert_equal(resume(path), uninterrupted)
+    np.testing.assert_equal(resume(path), uninterrupted)
+    resume(path, epochs=1, resume=False)
+    assert steps_in(path) == 5
+
+
+def test_given_batches_resume_where_they_stopped(path):
+    batches = [{k: v[i : i + 8] for k, v in DATA.items()} for i in range(0, 40, 8)]
+
+    def failing(epoch):
+        yield from batches[: 2 if epoch else None]
+        if epoch:
+            raise OSError
+
+    options = {"batch_size": None, "epochs": 2}
+    with pytest.raises(OSError):
+        resume(path, data=failing, checkpoint_every=1, **options)
+    with pytest.raises(gr.FileError, match="unfinished run"):
+        resume(path, data=batches, resume=False, **options)
+    expected = resume(path.with_name("other"), data=batches, **options)
+    np.testing.assert_equal(resume(path, data=batches, **options), expected)
+
+
+@pytest.mark.parametrize(
+    "graph, options, message",
+    [
+        (step(0.3, hidden=6), {}, r"another model.* 'w1' is f32\[5, 7\], not f32\[5, 6\]"),
+        (step(0.3, activation=nn.relu), {}, "another model: the layers differ"),
+        (step(0.3, activation=nn.relu), {"resume": False}, "another model"),
+        (gr.training_step(classifier(0.3), optim.SGD(0.1)), {}, "or optimizer: it has 'opt"),
+        (gr.training_step(classifier(0.3), optim.SGD(0.1, 0.9)), {}, "has no 'w1.velocity'"),
+        (None, {"batch_size": 9}, "batch size 10, not 9"),
+        (None, {"seed": 4}, "seed 0, not 4"),
+        (None, {"data": {k: v[1:] for k, v in DATA.items()}}, "examples 43, not 42"),
+    ],
+)
+def test_another_runs_checkpoint_is_refused_and_kept(path, graph, options, message):
+    resume(path, epochs=1)
+    before = path.read_bytes()
+    with pytest.raises(gr.FileError, match=message):
+        resume(path, graph, **options)
+    assert path.read_bytes() == before
+
+
+def test_damage_anywhere_is_refused_and_nothing_is_overwritten(path):
+    resume(path, epochs=1)
+    whole, rng, session = path.read_bytes(), np.random.default_rng(0), gr.compile(step(0.3))
+    damaged = [whole[:length] for length in [0, 7, *rng.integers(len(whole), size=40)]]
+    for place in rng.integers(len(whole), size=200):
+        damaged.append(whole[:place] + bytes([whole[place] ^ 1 << place % 8]) + whole[place + 1 :])
+    for content in damaged:
+        path.write_bytes(content)
+        with pytest.raises(gr.FileError, match=path.name):
+            train(session, DATA, checkpoint=path, resume=True, **RUN)
+        assert path.read_bytes() == content
+    np.testing.assert_equal(session.state, dict(session.graph.state))
+
+
+@pytest.mark.parametrize(
+    "metadata, message",
+    [(None, "not a gradir checkpoint"), ({"gradir.checkpoint": "2"}, "format '2'")],
+)
+def test_other_safetensors_are_refused(path, metadata, message):
+    safetensors.numpy.save_file(dict(step().state), path, metadata)
+    with pytest.raises(gr.FileError, match=message):
+        resume(path, resume=False)
+
+
+def test_divergence_keeps_the_last_sound_checkpoint(path):
+    resume(path, epochs=1)
+    before = path.read_bytes()
+    with pytest.raises(gr.GradirError, match="diverged"):
+        resume(path, data=DATA | {"x": DATA["x"] * np.inf}, checkpoint_every=1)
+    assert path.read_bytes() == before
+
+
+def test_a_checkpoint_loads_into_the_inference_graph(path):
+    trained, inference = gr.compile(step()), gr.compile(classifier())
+    trained.run(DATA)
+    save_checkpoint(trained, path)
+    load_checkpoint(inference, path)
+    np.testing.assert_allclose(
+        inference.run(DATA)["logits"], trained.run(DATA)["logits"], atol=1e-6
+    )
