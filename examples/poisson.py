@@ -38,9 +38,8 @@ def network(points, widths, rng):
 
 
 def laplacian(u, points):
-    """Each u depends on its own point alone, so the gradient of their sum is each one's own."""
-    slopes = gr.gradients(u, points)
-    return sum(gr.gradients(slopes[:, axis], points)[:, axis] for axis in range(2))
+    """Each u depends on its own point alone, so all points can move along an axis at once."""
+    return sum(gr.jvp(gr.jvp(u, points, axis), points, axis) for axis in np.eye(2))
 
 
 def solve(steps, widths, batch_size, seed=0):

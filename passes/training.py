@@ -6,12 +6,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 from gradir.autodiff.reverse import require_connected, require_differentiable, seed_for
-from gradir.ir import Graph, GraphError, OptionError, Tensor
+from gradir.ir import Graph, GraphError, OptionError, Role, Tensor
 from gradir.ir.errors import DisconnectedGradientError
 from gradir.optim import Optimizer
 from gradir.passes.differentiation import select_names
 from gradir.passes.memory.modes import parse_memory
 from gradir.passes.precision import LossScaleLike, backward, with_precision
+from gradir.passes.simplification import simplify
 
 Parameters: TypeAlias = str | Tensor | Iterable[str | Tensor]
 
@@ -42,11 +43,19 @@ def training_step(
     if not isinstance(optimizer, Optimizer):
         raise OptionError(f"{optimizer!r} is not an optimizer", hint="try optim.SGD(0.1)")
     names = _trained_names(graph, _scalar_loss(graph, loss), trainable, frozen)
+    graph = _merge_derivatives(graph, loss)
     graph = with_precision(graph.replace(memory=parse_memory(memory)), precision)
     objective, parameters = graph.tensor(loss), [graph.parameters[name] for name in names]
     found = backward(objective, seed_for(objective), parameters, loss_scale, is_step=True)
     gradients = _present(parameters, found.gradients, objective, loss)
     return found.step(graph, _all_updates(graph, optimizer.updates(gradients)))
+
+
+def _merge_derivatives(graph: Graph, loss: str) -> Graph:
+    """Derivatives inside a loss repeat one another. Merged, they are differentiated only once."""
+    if loss in graph.outputs and any(node.origin.role is Role.GRADIENT for node in graph.nodes):
+        return simplify(graph)
+    return graph
 
 
 def _present(

@@ -113,4 +113,4 @@ def _with_tangents(
         raise ShapeError(f"{len(inputs)} tensors need a list of {len(inputs)} tangents")
     if any(tangent is None for tangent in given):
         raise ShapeError("a tangent must be a tensor or an array, not None")
-    return inputs, [seed_for(x, v, "tangent") for x, v in zip(inputs, given, strict=True)]
+    return inputs, [seed_for(x, v, noun="tangent") for x, v in zip(inputs, given, strict=True)]

@@ -61,7 +61,7 @@ def pull_back_or_zeros(
     return [ops.zeros_like(x) if dx is None else dx for x, dx in found]
 
 
-def seed_for(y: Tensor, cotangent: TensorLike | None = None, noun: str = "cotangent") -> Tensor:
+def seed_for(y: Tensor, cotangent: TensorLike | None = None, *, noun: str = "cotangent") -> Tensor:
     """The gradient that a sweep from `y` starts with."""
     with derived_from(y.origin.as_role(Role.GRADIENT)):
         if cotangent is None:

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from gradir.ir import Array, Tensor, TensorLike, register_gradient
+from gradir.ir import Array, Emitter, Tensor, TensorLike, register_gradient
 from gradir.ops.elementwise import Elementwise
 
 
@@ -65,7 +65,21 @@ class Tanh(Smooth):
     function = np.tanh
 
     def chain(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
-        return g * (1 - y * y)
+        return g * TanhSlope()(y)
+
+
+class TanhSlope(Smooth):
+    """1 - y * y. As one op, its gradient is a single product with a factor that sweeps share."""
+
+    def evaluate(self, y: Array) -> Array:
+        slope: Array = 1 - y * y
+        return slope
+
+    def to_onnx(self, emit: Emitter, y: str) -> str:
+        return emit.inline(lambda y: 1 - y * y, y)
+
+    def chain(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
+        return g * (x * -2)
 
 
 class Sigmoid(Smooth):

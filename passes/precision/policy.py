@@ -18,10 +18,10 @@ from gradir.ops.arithmetic import Add, Mul, Sub
 from gradir.ops.nonlinear import FusedActivation
 from gradir.ops.pooling import ArgMaxPool, AveragePool
 from gradir.ops.shape import Broadcast, Reshape
-from gradir.ops.transcendental import Sigmoid, Tanh
+from gradir.ops.transcendental import Sigmoid, Tanh, TanhSlope
 from gradir.passes.precision.products import PRODUCTS
 
-_SAFE_OPS = (*EXACT_OPS, Effect, Sigmoid, Tanh, FusedActivation, AveragePool)
+_SAFE_OPS = (*EXACT_OPS, Effect, Sigmoid, Tanh, TanhSlope, FusedActivation, AveragePool)
 _LIMITS = np.finfo(FLOAT16)
 _LARGEST_FACTOR = 4.0  # a gradient's scale leaves room for this much growth
 

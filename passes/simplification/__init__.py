@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from gradir.ir import Graph, rewrite
-from gradir.passes.simplification import algebra, broadcasts, folding, shapes
+from gradir.passes.simplification import algebra, broadcasts, control, folding, shapes
 
-RULES = (*folding.RULES, *algebra.RULES, *shapes.RULES, *broadcasts.RULES)
+RULES = (*folding.RULES, *algebra.RULES, *shapes.RULES, *broadcasts.RULES, *control.RULES)
 
 
 def eliminate_common_subexpressions(graph: Graph) -> Graph:
@@ -20,4 +20,7 @@ def fold_constants(graph: Graph) -> Graph:
 
 def simplify(graph: Graph) -> Graph:
     """Merge equal nodes, fold constants, and simplify algebra and shapes."""
-    return rewrite(graph, RULES)
+    graph = rewrite(graph, RULES)
+    while (merged := control.merge_scans(graph)) is not graph:
+        graph = rewrite(merged, RULES)
+    return graph

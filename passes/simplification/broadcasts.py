@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 from gradir import ops
 from gradir.ir import FLOAT16, Tensor, product, rewrites
 from gradir.ops.elementwise import Elementwise
+from gradir.ops.products import MatMul
 from gradir.ops.reduction import Sum
 from gradir.ops.shape import Broadcast, Reshape, Transpose
-from gradir.ops.slicing import Slice
+from gradir.ops.slicing import Pad, Slice, replace_at
 
 
 def before_broadcast(x: Tensor) -> Tensor:
@@ -33,7 +37,7 @@ def broadcast_afterwards(tensor: Tensor) -> Tensor | None:
     return ops.broadcast_to(tensor.op(*operands), tensor.shape)
 
 
-@rewrites(Reshape, Slice)
+@rewrites(Reshape)
 def refill(tensor: Tensor) -> Tensor | None:
     """A repeated scalar is the same in any shape."""
     (x,) = tensor.inputs
@@ -66,4 +70,45 @@ def count_repeats(tensor: Tensor) -> Tensor | None:
     return None
 
 
-RULES = (settle_broadcast, broadcast_afterwards, refill, reshape_before_broadcast, count_repeats)
+@rewrites(Pad, Slice)
+def resize_before_broadcast(tensor: Tensor) -> Tensor | None:
+    """The repeated axes that the op leaves alone can be repeated afterwards."""
+    (x,) = tensor.inputs
+    small = before_broadcast(x)
+    op = tensor.op
+    idle = [pair == (0, 0) for pair in op.pads] if isinstance(op, Pad) else [True] * x.ndim
+    later = [
+        skip and n == 1 != whole for skip, n, whole in zip(idle, small.shape, x.shape, strict=True)
+    ]
+    if not any(later):
+        return None
+
+    def reduced(values: Sequence[Any], repeated: int) -> tuple[Any, ...]:
+        return tuple(repeated if skip else value for skip, value in zip(later, values, strict=True))
+
+    if isinstance(op, Slice):
+        op = Slice(reduced(op.starts, 0), reduced(op.sizes, 1), op.steps)
+    return ops.broadcast_to(op(ops.broadcast_to(small, reduced(x.shape, 1))), tensor.shape)
+
+
+@rewrites(MatMul)
+def multiply_one_row(tensor: Tensor) -> Tensor | None:
+    """Equal rows have equal products. The basis vectors of a Laplacian are such rows."""
+    match tensor:
+        case Tensor(MatMul(transpose_a=False) as multiply, [a, b]):
+            small = before_broadcast(a)
+            if small.shape[-2] != a.shape[-2]:
+                row = ops.broadcast_to(small, replace_at(a.shape, a.ndim - 2, 1))
+                return ops.broadcast_to(multiply(row, b), tensor.shape)
+    return None
+
+
+RULES = (
+    resize_before_broadcast,
+    multiply_one_row,
+    settle_broadcast,
+    broadcast_afterwards,
+    refill,
+    reshape_before_broadcast,
+    count_repeats,
+)
