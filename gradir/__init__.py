@@ -26,6 +26,7 @@ from gradir.ir.errors import (
     ShapeError,
     UnimplementedGradientError,
 )
+from gradir.onnx import load
 from gradir.ops import (
     abs,
     add,
@@ -162,6 +163,7 @@ __all__ = [
     "jvp",
     "less",
     "less_equal",
+    "load",
     "log",
     "logical_and",
     "logical_not",

@@ -52,6 +52,7 @@ def export(graph: Graph, target: Target = CPU, *, for_session: bool = False) -> 
     writer.write(graph.nodes, preferred)
     for name, tensor in outputs.items():
         writer.add_output(name, tensor)
+    model.opset_import.extend(helper.make_opsetid(*entry) for entry in names.opsets.items())
 
     sources = {}
     for index, (proto, node) in enumerate(zip(model.graph.node, writer.sources, strict=True)):

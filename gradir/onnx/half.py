@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 from gradir.ir import FLOAT16, FLOAT32, Graph, Node, Tensor, rebuild, transform
 from gradir.ir.effects import Effect
+from gradir.onnx.opaque import Opaque
 from gradir.ops.activation import Relu
 from gradir.ops.arithmetic import Abs, Maximum, Minimum, Neg
 from gradir.ops.blocking import Reblock
@@ -42,7 +43,7 @@ def round_explicitly(graph: Graph) -> Graph:
         op = node.op
         if op.bodies:
             return rebuild(node, operands, op.map_bodies(round_explicitly))
-        if isinstance(op, Effect) or all(x.dtype != FLOAT16 for x in operands):
+        if isinstance(op, Effect | Opaque) or all(x.dtype != FLOAT16 for x in operands):
             return None
         if isinstance(op, Cast):
             return [widen(operands[0]).astype(op.dtype)]

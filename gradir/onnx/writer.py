@@ -17,11 +17,13 @@ from gradir.onnx.sizes import SizeWriter
 
 
 class Names:
-    """Hands out the value names of one model, which must differ across all its graphs."""
+    """What all graphs of a model share: its value names, which must differ, and its domains."""
 
     def __init__(self, reserved: Iterable[str]) -> None:
         self._reserved = set(reserved)
         self._numbers = itertools.count()
+        self.opsets: dict[str, int] = {}
+        """The versions of the domains that opaque ops use."""
 
     def fresh(self) -> str:
         while (name := f"_{next(self._numbers)}") in self._reserved:
@@ -37,7 +39,7 @@ class GraphWriter:
         self.values: dict[Tensor, str] = {}
         self.sources: list[Node] = []
         """For each ONNX node, the node that it is a part of."""
-        self._names = names
+        self.names = names
         self._types: dict[str, TensorType] = {}
         self._constants: dict[Constant, str] = {}
         self._shared: set[str] = set()  # values that are handed out again, so keep their names
@@ -71,7 +73,7 @@ class GraphWriter:
     def multi_node(
         self, op_type: str, count: int, /, *inputs: str, **attributes: Any
     ) -> tuple[str, ...]:
-        outputs = tuple(self._names.fresh() for _ in range(count))
+        outputs = tuple(self.names.fresh() for _ in range(count))
         proto = self.proto.node.add(op_type=op_type, input=inputs, output=outputs)
         for key, value in attributes.items():
             if isinstance(value, np.dtype):
@@ -82,7 +84,7 @@ class GraphWriter:
     def constant(self, value: ArrayLike, dtype: DTypeLike | None = None) -> str:
         key = Constant(np.asarray(value, dtype))
         if key not in self._constants:
-            self._constants[key] = self._names.fresh()
+            self._constants[key] = self.names.fresh()
             self.proto.initializer.append(numpy_helper.from_array(key.value, self._constants[key]))
         return self._constants[key]
 
@@ -102,15 +104,15 @@ class GraphWriter:
         return self.values[result]
 
     def body(self, graph: Graph, captures: Sequence[str]) -> GraphProto:
-        inner = GraphWriter(GraphProto(name=self._names.fresh()), self._names, self.target, self)
+        inner = GraphWriter(GraphProto(name=self.names.fresh()), self.names, self.target, self)
         inputs = list(graph.inputs.values())
-        own = [self._names.fresh() for _ in range(len(inputs) - len(captures))]
+        own = [self.names.fresh() for _ in range(len(inputs) - len(captures))]
         for tensor, value in zip(inputs, [*own, *captures], strict=True):
             inner.define(tensor, value)
         inner.proto.input.extend(value_info(value, inner.type_of(value)) for value in own)
         inner.write(graph.nodes, {})
         for tensor in graph.outputs.values():
-            inner.add_output(self._names.fresh(), tensor)
+            inner.add_output(self.names.fresh(), tensor)
         return inner.proto
 
     def _lower(self, node: Node, preferred: Mapping[Tensor, str]) -> None:

@@ -83,20 +83,20 @@ def _parse(equation: str, tensors: Sequence[Tensor]) -> tuple[list[_Term], list[
         raise ShapeError(f"{equation!r} has {inputs.count(',') + 1} operands, not {len(tensors)}")
     terms = []
     for subscripts, tensor in zip(inputs.split(","), tensors, strict=True):
-        labels = _labels(subscripts, tensor.ndim - len(subscripts.replace("...", "")))
+        labels = axis_labels(subscripts, tensor.ndim - len(subscripts.replace("...", "")))
         if len(labels) != tensor.ndim:
             raise ShapeError(f"the subscripts {subscripts!r} do not fit {tensor.type}")
         terms.append(_Term(tensor, labels))
     counts = Counter(label for term in terms for label in term.labels)
     if not arrow:
         output = "..." + "".join(sorted(k for k, n in counts.items() if n == 1 and k.isalpha()))
-    result = _labels(output, sum(label.isdigit() for label in counts))
+    result = axis_labels(output, sum(label.isdigit() for label in counts))
     if len(set(result)) < len(result) or not counts.keys() >= set(result):
         raise ShapeError(f"the result of {equation!r} must name axes of the operands, each once")
     return terms, result
 
 
-def _labels(subscripts: str, spare: int) -> list[str]:
+def axis_labels(subscripts: str, spare: int) -> list[str]:
     before, ellipsis, after = subscripts.partition("...")
     return [*before, *map(str, range(spare if ellipsis else 0, 0, -1)), *after]
 

@@ -31,7 +31,7 @@ from gradir.ops.elementwise import where
 from gradir.ops.shape import expand_dims, ones
 
 Pads: TypeAlias = tuple[tuple[Dim, Dim], ...]
-_BEYOND_ANY_AXIS = 2**40
+BEYOND_ANY_AXIS = 2**40
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ class Pad(Op):
             return x
         # A negative stop counts from the end, but 0 does not; so a stop of 0 becomes a huge one.
         starts, ends = crop[: len(self.pads)], crop[len(self.pads) :]
-        stops = [end + max_dim(end + 1, 0) * _BEYOND_ANY_AXIS for end in ends]
+        stops = [end + max_dim(end + 1, 0) * BEYOND_ANY_AXIS for end in ends]
         return emit.node("Slice", x, emit.sizes(-start for start in starts), emit.sizes(stops))
 
 

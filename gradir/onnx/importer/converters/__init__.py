@@ -1,0 +1,18 @@
+"""The converters, a file for each family of ops. Importing one enters it in the table."""
+
+from gradir.onnx.importer.converters import (  # noqa: F401
+    activations,
+    control,
+    convolution,
+    elementwise,
+    gathers,
+    normalization,
+    pooling,
+    products,
+    recurrent,
+    reductions,
+    resize,
+    sequences,
+    shapes,
+    slicing,
+)

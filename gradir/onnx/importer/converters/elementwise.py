@@ -1,0 +1,130 @@
+"""Arithmetic, comparisons, conversions and functions of one element."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import reduce
+
+from onnx import TensorProto
+
+from gradir import ops
+from gradir.ir import FLOAT64, Tensor
+from gradir.onnx.importer.matching import broadcastable
+from gradir.onnx.importer.node import OnnxNode, Value
+from gradir.onnx.importer.table import imports
+from gradir.onnx.reading import element_type
+from gradir.ops import trigonometry
+from gradir.ops.activation import Relu
+from gradir.ops.arithmetic import Div
+from gradir.ops.fence import restore_fence
+from gradir.ops.remainder import Remainder
+
+_FUNCTIONS: dict[str, Callable[..., Tensor]] = {
+    "Abs": ops.abs,
+    "Acos": trigonometry.Acos(),
+    "Acosh": trigonometry.Acosh(),
+    "Add": ops.add,
+    "And": ops.logical_and,
+    "Asin": trigonometry.Asin(),
+    "Asinh": trigonometry.Asinh(),
+    "Atan": trigonometry.Atan(),
+    "Atanh": trigonometry.Atanh(),
+    "Ceil": ops.ceil,
+    "Cos": ops.cos,
+    "Cosh": trigonometry.Cosh(),
+    "Div": Div(),
+    "Equal": ops.equal,
+    "Erf": ops.erf,
+    "Exp": ops.exp,
+    "Floor": ops.floor,
+    "Greater": ops.greater,
+    "GreaterOrEqual": ops.greater_equal,
+    "IsNaN": ops.isnan,
+    "Less": ops.less,
+    "LessOrEqual": ops.less_equal,
+    "Log": ops.log,
+    "Mul": ops.multiply,
+    "Neg": ops.negative,
+    "Not": ops.logical_not,
+    "Or": ops.logical_or,
+    "Reciprocal": lambda x: 1 / x,
+    "Relu": lambda x: Relu()(x) if x.type.is_float else ops.maximum(x, 0),
+    "Round": ops.round,
+    "Sigmoid": ops.sigmoid,
+    "Sign": ops.sign,
+    "Sin": ops.sin,
+    "Sinh": trigonometry.Sinh(),
+    "Sqrt": ops.sqrt,
+    "Sub": lambda a, b: restore_fence(a - b),
+    "Tan": trigonometry.Tan(),
+    "Tanh": ops.tanh,
+    "Where": ops.where,
+    "Xor": lambda a, b: restore_fence(a ^ b),
+}
+_VARIADIC = {"Max": ops.maximum, "Min": ops.minimum, "Sum": ops.add, "Mean": ops.add}
+
+
+@imports(*_FUNCTIONS)
+def _function(node: OnnxNode, *operands: Tensor) -> Tensor:
+    return _FUNCTIONS[node.op_type](*broadcastable(*operands))
+
+
+@imports(*_VARIADIC)
+def _variadic(node: OnnxNode, *operands: Tensor) -> Tensor:
+    result = reduce(_VARIADIC[node.op_type], broadcastable(*operands))
+    return result / len(operands) if node.op_type == "Mean" else result
+
+
+@imports("Identity")
+def _identity(node: OnnxNode, x: Value) -> Value:
+    is_stop = node.written_for == "StopGradient" and isinstance(x, Tensor)
+    return ops.stop_gradient(x) if is_stop else x
+
+
+@imports("Cast")
+def _cast(node: OnnxNode, x: Tensor) -> Tensor:
+    return x.astype(element_type(node.get("to", TensorProto.UNDEFINED), "its result"))
+
+
+@imports("CastLike")
+def _cast_like(node: OnnxNode, x: Tensor, like: Tensor) -> Tensor:
+    return x.astype(like.dtype)
+
+
+@imports("Pow")
+def _pow(node: OnnxNode, base: Tensor, exponent: Tensor) -> Tensor:
+    if not base.type.is_float and exponent.type.is_float:
+        return _pow(node, base.astype(FLOAT64), exponent).astype(base.dtype)
+    fixed = node.tracked(exponent)
+    if fixed is not None and fixed.dtype != object and fixed.size == 1 and fixed.ndim <= base.ndim:
+        return ops.power(base, fixed.item())  # as a number, for which the gradient is simpler
+    return ops.power(*broadcastable(base, exponent.astype(base.dtype)))
+
+
+@imports("Mod")
+def _mod(node: OnnxNode, a: Tensor, b: Tensor) -> Tensor:
+    a, b = broadcastable(a, b)
+    if not a.type.is_float:
+        return a - Div()(a, b) * b if node["fmod"] else a % b
+    rest = Remainder()(a, b)
+    return rest if node["fmod"] else ops.where(ops.sign(rest) * ops.sign(b) < 0, rest + b, rest)
+
+
+@imports("Clip")
+def _clip(node: OnnxNode, x: Tensor, *limits: Tensor | None) -> Tensor:
+    if node.version < 11:
+        given = {attribute.name: attribute.f for attribute in node.proto.attribute}
+        return ops.clip(x, given.get("min"), given.get("max"))
+    return ops.clip(x, *[None if limit is None else limit.reshape(()) for limit in limits])
+
+
+@imports("IsInf")
+def _is_inf(node: OnnxNode, x: Tensor) -> Tensor:
+    match node["detect_negative"], node["detect_positive"]:
+        case 0, 0:
+            return ops.zeros(x.shape, bool)
+        case 0, _:
+            return ops.isinf(x) & (x > 0)
+        case _, 0:
+            return ops.isinf(x) & (x < 0)
+    return ops.isinf(x)

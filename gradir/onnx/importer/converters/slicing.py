@@ -1,0 +1,140 @@
+"""Ops that cut, join and pad."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from gradir import ops
+from gradir.ir import Dim, Symbolic, Tensor, ceil_divide
+from gradir.ir.dims import is_negative, max_dim, min_dim
+from gradir.ir.types import normalize_axes, normalize_axis
+from gradir.onnx.importer.matching import assume_sizes, simplest
+from gradir.onnx.importer.node import OnnxNode
+from gradir.onnx.importer.table import imports
+from gradir.onnx.importer.tracking import is_below_zero
+from gradir.ops.slicing import BEYOND_ANY_AXIS, Slice, pad_or_crop, split_by_sizes
+
+_UNBOUNDED = 2**31 - 1  # exporters write this, or more, for "to the end"
+
+
+@imports("Slice")
+def _slice(
+    node: OnnxNode,
+    x: Tensor,
+    starts: Tensor | None = None,
+    ends: Tensor | None = None,
+    axes: Tensor | None = None,
+    steps: Tensor | None = None,
+) -> Tensor:
+    firsts = node["starts"] if starts is None else node.dims(starts, "starts")
+    lasts = node["ends"] if ends is None else node.dims(ends, "ends")
+    listed = normalize_axes(node.integers(axes, "axes") or range(len(firsts)), x.ndim)
+    strides = node.integers(steps, "steps") or [1] * len(firsts)
+    spans: list[tuple[Dim, Dim, int]] = [(0, dim, 1) for dim in x.shape]
+    for axis, start, end, step in zip(listed, firsts, lasts, strides, strict=True):
+        select = _own_span if node.written_for and step > 0 else _span
+        spans[axis] = (*select(x.shape[axis], start, end, step), abs(step))
+    if any(span != (0, dim, 1) for span, dim in zip(spans, x.shape, strict=True)):
+        x = Slice(*zip(*spans, strict=True))(x)
+    return ops.flip(x, [axis for axis, step in zip(listed, strides, strict=True) if step < 0])
+
+
+def _span(length: Dim, start: Dim, end: Dim, step: int) -> tuple[Dim, Dim]:
+    """The lowest index and the count of what ONNX selects, with its clamping."""
+
+    def position(bound: Dim) -> Dim:
+        if isinstance(bound, int) and isinstance(length, Symbolic) and abs(bound) >= _UNBOUNDED:
+            return length if bound > 0 else -1
+        return bound + length * is_below_zero(bound)
+
+    if step > 0:
+        lowest = max_dim(position(start), 0)
+        count = max_dim(ceil_divide(min_dim(position(end), length) - lowest, step), 0)
+    else:
+        highest = min_dim(max_dim(position(start), 0), length - 1)
+        count = max_dim(ceil_divide(highest - max_dim(position(end), -1), -step), 0)
+        lowest = highest + (count - 1) * step
+    return (0 if count == 0 else lowest), count
+
+
+def _own_span(length: Dim, start: Dim, end: Dim, step: int) -> tuple[Dim, Dim]:
+    """gradir's slices are never out of range. Undoing their encoding keeps the sizes simple."""
+    terms = end.terms if isinstance(end, Symbolic) else (((), end),)
+    marker = sum(
+        (Symbolic(((monomial, 1),)) if monomial else 1) * round(factor / BEYOND_ANY_AXIS)
+        for monomial, factor in terms
+    )
+    if marker != 0 or is_negative(end):
+        end = length + end - marker * BEYOND_ANY_AXIS
+    return start, ceil_divide(end - start, step)
+
+
+@imports("Split")
+def _split(node: OnnxNode, x: Tensor, split: Tensor | None = None) -> tuple[Tensor, ...]:
+    axis, count = normalize_axis(node["axis"], x.ndim), len(node.proto.output)
+    sizes = node.get("split") if split is None else node.sizes(split, "split")
+    if not sizes:
+        length = x.shape[axis]
+        size = ceil_divide(length, count) if node.get("num_outputs") else length // count
+        sizes = [size] * (count - 1) + [length - size * (count - 1)]
+    return tuple(split_by_sizes(x, sizes, axis))
+
+
+@imports("Concat")
+def _concat(node: OnnxNode, *parts: Tensor) -> Tensor:
+    return join(parts, node["axis"])
+
+
+def join(parts: Sequence[Tensor], axis: int) -> Tensor:
+    axis = normalize_axis(axis, parts[0].ndim)
+    parts = [part for part in parts if part.shape[axis] != 0] or parts
+    columns = enumerate(zip(*(part.shape for part in parts), strict=True))
+    others = {other: simplest(dims) for other, dims in columns if other != axis}
+    return ops.concatenate([assume_sizes(part, others) for part in parts], axis)
+
+
+@imports("Pad")
+def _pad(
+    node: OnnxNode,
+    x: Tensor,
+    pads: Tensor | None = None,
+    value: Tensor | None = None,
+    axes: Tensor | None = None,
+) -> Tensor:
+    amounts = node["pads"] if pads is None else node.dims(pads, "pads")
+    listed = normalize_axes(node.integers(axes, "axes"), x.ndim)
+    halves = amounts[: len(listed)], amounts[len(listed) :]
+    by_axis = dict(zip(listed, zip(*halves, strict=True), strict=True))
+    pairs = [by_axis.get(axis, (0, 0)) for axis in range(x.ndim)]
+    if node["mode"] != "constant":
+        for axis, pair in by_axis.items():
+            x = x if pair == (0, 0) else _repeat_cells(x, axis, *pair, node["mode"])
+        return x
+    fill = ops.constant(node.get("value", 0), x.dtype) if value is None else value.reshape(())
+    if node.tracked(fill) == 0:
+        return pad_or_crop(x, pairs)
+    shape = [1 if pair == (0, 0) else dim for dim, pair in zip(x.shape, pairs, strict=True)]
+    return ops.where(pad_or_crop(ops.ones(shape), pairs) > 0, pad_or_crop(x, pairs), fill)
+
+
+def _repeat_cells(x: Tensor, axis: int, before: Dim, after: Dim, mode: str) -> Tensor:
+    """Negative amounts crop first, so the padding repeats only cells that are kept."""
+    skipped = max_dim(-before, 0)
+    kept = x.shape[axis] - skipped - max_dim(-after, 0)
+    cells = ops.arange(x.shape[axis] + before + after) - max_dim(before, 0)
+    if mode == "edge":
+        cells = ops.clip(cells, 0, kept - 1)
+    elif mode == "wrap":
+        cells = cells % kept
+    elif mode == "reflect":
+        cells = (kept - 1) - abs(cells % max_dim(2 * (kept - 1), 1) - (kept - 1))
+    else:
+        raise ValueError(f"there is no mode {mode!r}")
+    return ops.take(x, cells + skipped, axis)
+
+
+@imports("Trilu")
+def _trilu(node: OnnxNode, x: Tensor, k: Tensor | None = None) -> Tensor:
+    rows, columns = map(ops.arange, x.shape[-2:])
+    above, diagonal = columns - rows[:, None], 0 if k is None else k.reshape(())
+    return ops.where(above >= diagonal if node["upper"] else above <= diagonal, x, 0)

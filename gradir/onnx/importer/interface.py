@@ -1,0 +1,92 @@
+"""The inputs of an imported model, and what a file of gradir's own says about its state."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import safetensors
+from onnx import ModelProto, ValueInfoProto
+
+from gradir.ir import Array, Dim, TensorType, as_dim
+from gradir.ir.binding import conform
+from gradir.ir.errors import FeedError, FileError
+from gradir.ir.leaves import frozen_copy
+from gradir.onnx import conventions, limits
+from gradir.onnx.importer.weights import Kind
+from gradir.onnx.reading import element_type
+
+_NOT_NAMES = {"", "?", "-1", "None", "none", "null"}  # exporters write these for unrelated sizes
+
+
+def input_type(info: ValueInfoProto) -> TensorType:
+    """An axis without a size or a name is named after its place, as in `image_0`."""
+    label = f"input {info.name!r}"
+    if not info.type.HasField("tensor_type"):
+        raise FileError(f"{label} is not a tensor; sequences, maps and optionals are not supported")
+    tensor_type = info.type.tensor_type
+    if not tensor_type.HasField("shape") or len(tensor_type.shape.dim) > limits.MAX_RANK:
+        raise FileError(f"{label} has no known rank", hint="declare its shape; sizes may be names")
+    shape: list[Dim] = []
+    for axis, dim in enumerate(tensor_type.shape.dim):
+        if dim.HasField("dim_value") and dim.dim_value >= 0:
+            shape.append(dim.dim_value)
+        else:
+            is_named = dim.dim_param not in _NOT_NAMES
+            shape.append(as_dim(dim.dim_param if is_named else f"{info.name}_{axis}"))
+    return TensorType(element_type(tensor_type.elem_type, label), tuple(shape))
+
+
+def declared_state(model: ModelProto) -> dict[str, Kind] | None:
+    """The parameters and other state of a file that gradir wrote. None for any other file."""
+    properties = {entry.key: entry.value for entry in model.metadata_props}
+    if conventions.FORMAT_KEY not in properties:
+        return None
+    _check_format(properties[conventions.FORMAT_KEY], "the model")
+    kinds = {}
+    for key, kind in (
+        (conventions.PARAMETERS_KEY, Kind.PARAMETER),
+        (conventions.STATE_KEY, Kind.STATE),
+    ):
+        try:
+            names = json.loads(properties.get(key, ""))
+        except (ValueError, RecursionError):
+            names = None
+        if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+            raise FileError(f"the metadata {key} is damaged")
+        kinds |= dict.fromkeys(names, kind)
+    return kinds
+
+
+def read_state(path: Path, inputs: Sequence[ValueInfoProto]) -> Mapping[str, Array]:
+    """The initial values of a training step's state, from the file beside it."""
+    if not path.is_file():
+        raise FileError(
+            f"it is a training step, and its state file {path} is missing",
+            hint="copy the two files together",
+        )
+    try:
+        with safetensors.safe_open(path, "np") as file:
+            _check_format((file.metadata() or {}).get(conventions.FORMAT_KEY, "1"), str(path))
+            if missing := {info.name for info in inputs}.difference(file.keys()):
+                raise FileError(f"{path} belongs to another model: it lacks {min(missing)!r}")
+            return {
+                info.name: frozen_copy(
+                    conform(repr(info.name), file.get_tensor(info.name), input_type(info))
+                )
+                for info in inputs
+            }
+    except FeedError as error:
+        raise FileError(f"{path} belongs to another model: {error.cause}") from None
+    except (safetensors.SafetensorError, OSError, TypeError) as error:
+        raise FileError(f"its state file {path} is damaged: {error}") from None
+
+
+def _check_format(version: str, label: str) -> None:
+    if version not in map(str, range(1, conventions.FORMAT_VERSION + 1)):
+        raise FileError(
+            f"{label} has the format version {version:.20}, "
+            f"and this gradir reads up to version {conventions.FORMAT_VERSION}",
+            hint="upgrade gradir",
+        )

@@ -1,0 +1,199 @@
+"""Imports a whole model: its inputs and weights, then its nodes, then its outputs and updates."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import onnx
+from onnx import ModelProto, NodeProto
+
+from gradir.files import PathLike
+from gradir.ir import (
+    Array,
+    Constant,
+    Graph,
+    Input,
+    Origin,
+    Role,
+    Tensor,
+    Variable,
+    derived_from,
+    require_choice,
+)
+from gradir.ir.errors import FileError, GradirError, OptionError
+from gradir.ir.origin import new_site
+from gradir.onnx import conventions
+from gradir.onnx.importer import interface, structure
+from gradir.onnx.importer.functions import opsets_of
+from gradir.onnx.importer.origins import Origins
+from gradir.onnx.importer.walker import Frame, Source
+from gradir.onnx.importer.weights import Kind, classify
+from gradir.onnx.reading import read_array, read_model
+from gradir.ops.elementwise import Identity
+
+OLDEST_OPSET = 7
+BATCH_NORM_MODES = ("file", "training", "inference")
+_GENERATED_NAME = re.compile(r"_\d+")
+
+
+def load(path: PathLike, *, batch_norm: str = "file") -> Graph:
+    """The graph of an ONNX file. For a saved training step, the state file beside it is read too.
+
+    `batch_norm` is "file", to keep each BatchNormalization node's mode; "training", to use the
+    batch's statistics and update the stored ones; or "inference", to use the stored ones.
+    """
+    path = Path(path)
+    model = read_model(path)
+    try:
+        return import_model(model, path, batch_norm=batch_norm)
+    except OptionError:
+        raise
+    except GradirError as error:
+        raise FileError(f"cannot load {path}: {error.cause}", hint=error.hint) from error
+
+
+def import_model(
+    model: ModelProto, path: Path = Path("model.onnx"), *, batch_norm: str = "file"
+) -> Graph:
+    """The graph of a model, whose external data and state file lie beside `path`."""
+    require_choice("batch_norm", batch_norm, BATCH_NORM_MODES)
+    return _ModelImport(model, path, batch_norm).run()
+
+
+class _ModelImport:
+    def __init__(self, model: ModelProto, path: Path, batch_norm: str) -> None:
+        self.model, self.path = model, path
+        self.declared = interface.declared_state(model)
+        functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+        structure.check_limits(model.graph, functions)
+        source = Source(model, path.parent, functions, batch_norm)
+        self.frame = Frame(source, _checked_opsets(model), {})
+        self.outputs = [output.name for output in model.graph.output]
+        self.nodes = structure.needed_in_order(model.graph.node, self.outputs)
+        self.origins = list(map(Origins().of, self.nodes))
+        self.inputs: list[Tensor] = []
+        self.variables: dict[str, Tensor] = {}
+        self.changing: list[str] = []
+
+    def run(self) -> Graph:
+        if not self.outputs:
+            raise FileError("the model has no outputs")
+        self._define_leaves()
+        values = self.frame.values
+        leaves = set(values)
+        for node, origin in zip(self.nodes, self.origins, strict=True):
+            if leaves.issuperset(node.output) and node.op_type in ("Constant", "Identity"):
+                continue
+            for name, value in self.frame.build(node, origin).items():
+                if name in leaves:
+                    raise FileError(f"{structure.describe(node)} gives {name!r}, which exists")
+                values[name] = (
+                    self._named(value, name, origin) if isinstance(value, Tensor) else value
+                )
+        outputs = {name: self._output(name) for name in self.outputs}
+        updates = {self.variables[s]: outputs.pop(conventions.next_name(s)) for s in self.changing}
+        return Graph(outputs, inputs=[*self.inputs, *self.variables.values()], updates=updates)
+
+    def _define_leaves(self) -> None:
+        arrays, initializers = self._stored_arrays()
+        given = {info.name: info for info in self.model.graph.input if info.name not in arrays}
+        if self.declared is None:
+            readers = [node for node in self.nodes if not arrays.keys() >= set(node.output)]
+            kinds = classify(arrays, initializers, readers)
+        else:
+            kinds = self.declared
+            self.changing = [name for name in given if name in kinds]
+            if lost := {conventions.next_name(s) for s in self.changing} - set(self.outputs):
+                raise FileError(f"it is a training step, but lacks the output {min(lost)!r}")
+            if self.changing:
+                state = [given.pop(name) for name in self.changing]
+                arrays |= interface.read_state(conventions.state_path(self.path), state)
+        for name, info in given.items():
+            with derived_from(Origin("", "", new_site())):
+                self.inputs.append(Input(name, interface.input_type(info))())
+            self.frame.values[name] = self.inputs[-1]
+        origins = self._leaf_origins()
+        for name in [name for name in {**kinds, **arrays} if name in arrays]:
+            kind = kinds.get(name, Kind.CONSTANT)
+            with derived_from(origins.get(name) or Origin("", "", new_site())):
+                if kind is Kind.CONSTANT:
+                    leaf = Constant(arrays[name])()
+                    leaf.name = None if self._is_generated(name) else name
+                else:
+                    leaf = Variable(name, arrays[name], trainable=kind is Kind.PARAMETER)()
+                    self.variables[name] = leaf
+            self.frame.values[name] = leaf
+
+    def _stored_arrays(self) -> tuple[dict[str, Array], set[str]]:
+        """The arrays that may be weights, and which of them are initializers."""
+        graph, folder = self.model.graph, self.path.parent
+        if graph.sparse_initializer:
+            raise FileError("sparse initializers are not supported")
+        used = {name for node in self.nodes for name in structure.reads(node)}
+        used.update(self.outputs, self.declared or ())
+        arrays = {t.name: read_array(t, folder) for t in graph.initializer if t.name in used}
+        initializers = set(arrays)
+        # PyTorch's older exporter stores equal weights once, and gives the others by Identity.
+        unshare = self.model.producer_name != "tf2onnx"
+        for node in self.nodes if self.declared is None else []:
+            if _is_plain(node, "Identity") and unshare and initializers.intersection(node.input):
+                arrays[node.output[0]] = arrays[node.input[0]]
+                initializers.add(node.output[0])
+            elif _is_plain(node, "Constant") and [a.name for a in node.attribute] == ["value"]:
+                arrays[node.output[0]] = read_array(node.attribute[0].t, folder)
+        return arrays, initializers
+
+    def _leaf_origins(self) -> Mapping[str, Origin]:
+        """A leaf lies in the scope of its first reader. State shares a site with its update."""
+        origins: dict[str, Origin] = {}
+        updated = {conventions.next_name(state): state for state in self.changing}
+        for node, origin in zip(self.nodes, self.origins, strict=True):
+            for name in node.input:
+                if name not in origins:
+                    origins[name] = Origin(origin.scope, "", new_site())
+            if origin.role is Role.UPDATE:
+                for name in updated.keys() & node.output:
+                    origins[updated[name]] = replace(origin, role=Role.FORWARD, region="")
+        return origins
+
+    def _named(self, tensor: Tensor, name: str, origin: Origin) -> Tensor:
+        """Each name of the file gets a tensor of its own, so that it can have its own gradient."""
+        if self._is_generated(name) or (tensor.name and self.declared is not None):
+            return tensor
+        if tensor.name:
+            with derived_from(origin):
+                tensor = Identity()(tensor)
+        return tensor.named(name)
+
+    def _is_generated(self, name: str) -> bool:
+        is_update = name.endswith(conventions.next_name("")) and bool(self.changing)
+        return self.declared is not None and (is_update or bool(_GENERATED_NAME.fullmatch(name)))
+
+    def _output(self, name: str) -> Tensor:
+        if not isinstance(value := self.frame.lookup(name), Tensor):
+            raise FileError(f"the output {name!r} is a sequence, and only tensors are supported")
+        return value
+
+
+def _is_plain(node: NodeProto, op_type: str) -> bool:
+    is_standard = node.op_type == op_type and node.domain in ("", "ai.onnx")
+    return is_standard and len(node.output) == 1 and len(node.input) <= 1
+
+
+def _checked_opsets(model: ModelProto) -> dict[str, int]:
+    opsets = {"": conventions.OPSET} | opsets_of(model)
+    newest = onnx.defs.onnx_opset_version()
+    if opsets[""] < OLDEST_OPSET:
+        raise FileError(
+            f"it uses opset {opsets['']}, and gradir reads opset {OLDEST_OPSET} and later",
+            hint="convert it with onnx.version_converter",
+        )
+    if opsets[""] > newest:
+        raise FileError(
+            f"it uses opset {opsets['']}, and the installed onnx knows opsets up to {newest}",
+            hint="upgrade onnx",
+        )
+    return opsets

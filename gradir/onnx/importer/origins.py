@@ -1,0 +1,43 @@
+"""The origin of an imported node: from gradir's metadata, PyTorch's, or else the node's name."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+
+from onnx import NodeProto
+
+from gradir.ir import Origin, Role
+from gradir.ir.errors import FileError
+from gradir.ir.origin import new_site
+from gradir.onnx import conventions
+from gradir.onnx.importer.structure import describe
+
+_TORCH_SCOPES_KEY = "pkg.torch.onnx.name_scopes"
+
+
+class Origins:
+    def __init__(self) -> None:
+        self._sites: dict[str, int] = defaultdict(new_site)
+
+    def of(self, node: NodeProto) -> Origin:
+        entries = {entry.key: entry.value for entry in node.metadata_props}
+        if conventions.SITE_KEY not in entries:
+            return Origin(_foreign_scope(node.name, entries), describe(node), new_site())
+        role = entries.get(conventions.ROLE_KEY, Role.FORWARD)
+        if role not in list(Role):
+            raise FileError(f"{describe(node)} has the unknown role {role!r}")
+        return Origin(
+            scope=entries.get(conventions.SCOPE_KEY, ""),
+            source=entries.get(conventions.SOURCE_KEY, ""),
+            site=self._sites[entries[conventions.SITE_KEY]],
+            role=Role(role),
+            region=entries.get(conventions.REGION_KEY, ""),
+        )
+
+
+def _foreign_scope(name: str, entries: dict[str, str]) -> str:
+    # PyTorch lists the modules around the node, as in ['', 'layer1', 'layer1.0', 'conv2d'].
+    if modules := re.findall(r"'([^']*)'", entries.get(_TORCH_SCOPES_KEY, ""))[:-1]:
+        return str(modules[-1]).replace(".", "/")
+    return "/".join(filter(None, name.split("/")[:-1]))

@@ -1,0 +1,155 @@
+"""Builds the nodes of an ONNX graph, subgraph or function: by table, by expansion, or as opaque."""
+
+from __future__ import annotations
+
+import itertools
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, checker, defs
+
+from gradir.ir import Constant, Origin, Tensor, derived_from
+from gradir.ir.errors import FileError, GradirError
+from gradir.onnx.importer import functions
+from gradir.onnx.importer.carrying import carry
+from gradir.onnx.importer.node import OnnxNode, Value
+from gradir.onnx.importer.structure import FunctionKey, describe, function_key, needed_in_order
+from gradir.onnx.importer.table import (
+    NEWEST_KNOWN_OPSET,
+    UntranslatableError,
+    registered_converters,
+)
+from gradir.onnx.importer.tracking import Tracker
+from gradir.onnx.opaque import subgraphs
+from gradir.onnx.reading import read_array
+
+# What a converter raises when a damaged node has attributes or operands that make no sense.
+_NONSENSE = (ArithmeticError, AttributeError, LookupError, MemoryError, TypeError, ValueError)
+
+
+@dataclass
+class Source:
+    """What all frames of one import share."""
+
+    model: ModelProto
+    folder: Path
+    functions: Mapping[FunctionKey, FunctionProto]
+    batch_norm: str
+    tracker: Tracker = field(default_factory=Tracker)
+    numbers: Iterator[int] = field(default_factory=itertools.count)
+
+
+@dataclass
+class Frame:
+    """The values that the nodes of one graph or function can see."""
+
+    source: Source
+    opsets: Mapping[str, int]
+    values: MutableMapping[str, Value]
+
+    def build(self, node: NodeProto, origin: Origin) -> dict[str, Value]:
+        """The outputs of a node of the main graph, by name."""
+        try:
+            with derived_from(origin):
+                return self._build(node)
+        except (GradirError, checker.ValidationError, *_NONSENSE) as error:
+            cause = error.cause if isinstance(error, GradirError) else _first_line(error)
+            hint = error.hint if isinstance(error, FileError) else ""
+            raise FileError(f"{describe(node)} ({node.op_type}): {cause}", hint=hint) from error
+
+    def call(self, body: GraphProto, inputs: Sequence[Value]) -> list[Value]:
+        """The outputs of a subgraph, which also sees this frame's values."""
+        if len(inputs) != len(body.input):
+            raise ValueError(f"its subgraph has {len(body.input)} inputs, not {len(inputs)}")
+        own: dict[str, Value] = {
+            tensor.name: Constant(read_array(tensor, self.source.folder))()
+            for tensor in body.initializer
+        }
+        own |= {info.name: value for info, value in zip(body.input, inputs, strict=True)}
+        inner = Frame(self.source, self.opsets, ChainMap(own, self.values))
+        return inner._run(body.node, [output.name for output in body.output])
+
+    def lookup(self, name: str) -> Value:
+        if name not in self.values:
+            raise FileError(f"the value {name!r} is needed, but nothing gives it")
+        return self.values[name]
+
+    def _run(self, nodes: Sequence[NodeProto], results: Sequence[str]) -> list[Value]:
+        for node in needed_in_order(nodes, results):
+            self.values.update(self._build(node))
+        return [self.lookup(name) for name in results]
+
+    def _build(self, node: NodeProto) -> dict[str, Value]:
+        inputs = [self.lookup(name) if name else None for name in node.input]
+        try:
+            results = self._translate(node, inputs)
+        except UntranslatableError as reason:
+            results = carry(node, self, str(reason))
+        simplest = self.source.tracker.simplest
+        return {
+            name: simplest(value) if isinstance(value := results[name], Tensor) else value
+            for name in filter(None, node.output)
+        }
+
+    def _translate(self, node: NodeProto, inputs: Sequence[Value | None]) -> Mapping[str, Value]:
+        if function := self.source.functions.get(function_key(node)):
+            return self._expand(function, node, inputs, {})
+        if node.domain not in ("", "ai.onnx"):
+            raise UntranslatableError(f"it belongs to the domain {node.domain}")
+        opset = self.opsets[""]
+        schema = _schema(node.op_type, opset)
+        _check(node, schema, opset)
+        convert = registered_converters().get(node.op_type)
+        if convert and schema.since_version <= NEWEST_KNOWN_OPSET:
+            result = convert(OnnxNode(node, schema, self), *inputs)
+            results = result if isinstance(result, tuple) else (result,)
+            return dict(zip(node.output, results, strict=False))
+        if function := functions.standard_body(node, schema, opset, inputs):
+            defaults = {name: entry.default_value for name, entry in schema.attributes.items()}
+            return self._expand(function, node, inputs, defaults)
+        raise UntranslatableError("gradir has no rule for it")
+
+    def _expand(
+        self,
+        function: FunctionProto,
+        call: NodeProto,
+        inputs: Sequence[Value | None],
+        defaults: Mapping[str, Any],
+    ) -> dict[str, Value]:
+        given = zip(function.input, inputs, strict=False)
+        values = {name: value for name, value in given if value is not None}
+        nodes = functions.instantiate(function, call, defaults, set(function.input) - set(values))
+        opsets = {**self.opsets, **functions.opsets_of(function)}
+        wanted = {a: b for a, b in zip(call.output, function.output, strict=False) if a}
+        results = Frame(self.source, opsets, values)._run(nodes, list(wanted.values()))
+        return dict(zip(wanted, results, strict=True))
+
+
+@cache
+def _schema(op_type: str, opset: int) -> defs.OpSchema:
+    try:
+        return defs.get_schema(op_type, opset)
+    except defs.SchemaError:
+        raise FileError(f"there is no such op in opset {opset}") from None
+
+
+def _check(node: NodeProto, schema: defs.OpSchema, opset: int) -> None:
+    """Let ONNX check the attributes and the number of operands."""
+    holds_more = any(subgraphs(node)) or any(entry.HasField("t") for entry in node.attribute)
+    if not (holds_more or schema.deprecated or node.domain):
+        checker.check_node(node, _checker_context(opset))
+
+
+@cache
+def _checker_context(opset: int) -> Any:
+    context = checker.C.CheckerContext()
+    context.ir_version, context.opset_imports = checker.IR_VERSION, {"": opset}  # type: ignore[attr-defined]
+    return context
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__

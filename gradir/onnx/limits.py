@@ -1,0 +1,11 @@
+"""Bounds on what a file may ask for, so that a damaged one is refused quickly."""
+
+MAX_NODES = 2_000_000
+"""Nodes of a model, with every subgraph and every call of a function counted in full."""
+MAX_NESTING = 24
+"""Subgraphs and functions inside each other."""
+MAX_RANK = 64
+"""Axes of a tensor. This is NumPy's limit too."""
+MAX_TRACKED_ELEMENTS = 1 << 12
+"""Elements of a value that import works out, because an op may need it as a size or an axis."""
+MAX_PROTOBUF_BYTES = (1 << 31) - 1
