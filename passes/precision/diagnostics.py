@@ -15,7 +15,7 @@ from gradir.ir import FLOAT16, Node, Role, Tensor, derived_from, upstream
 from gradir.ir.effects import Effect
 from gradir.ops.elementwise import Cast
 from gradir.ops.statistics import widened
-from gradir.passes.precision.options import FLOAT16_MAX
+from gradir.passes.precision.policy import FLOAT16_MAX
 
 PREFIX = "diagnostics/"
 MEASURES = ("scale", "underflow", "overflow")
@@ -63,5 +63,6 @@ def _in_float32(y: Tensor) -> dict[Tensor, Tensor]:
                 results = node.op.apply(*(new.astype(old.dtype) for new, old in typed))
             else:
                 results = node.op.apply(*operands)
-            twins.update(zip(node.outputs, map(widened, results), strict=True))
+            for old, new in zip(node.outputs, results, strict=True):
+                twins[old] = widened(new) if new.type.is_float else new
     return twins

@@ -11,10 +11,9 @@ from typing import Any, TypeAlias
 
 from gradir.ir import OptionError, require_choice
 from gradir.ir.errors import suggest
-from gradir.passes.precision.policy import scope_matches
+from gradir.passes.precision.policy import FLOAT16_MAX, FLOAT16_TINY, scope_matches
 
 METHODS = ("approx_range", "element_wise_range", "abs_range", "fixed")
-FLOAT16_MAX = 65504.0
 
 
 @dataclass(frozen=True)
@@ -75,7 +74,7 @@ class AdaptiveScale(LossScale):
     """The distribution assumed where a gradient enters float16: "normal" or "lognormal"."""
     factor: float = 1.0
     """Each layer's factor under the method "fixed"."""
-    u_min: float = 2.0**-14
+    u_min: float = FLOAT16_TINY
     u_max: float = 2.0**12
     """Below float16's 65504, since gradients grow between layers and between updates."""
     underflow: float = 1e-3

@@ -11,7 +11,7 @@ from fnmatch import fnmatchcase
 
 import numpy as np
 
-from gradir.ir import FLOAT16, FLOAT32, Constant, Graph, Node, Tensor
+from gradir.ir import FLOAT32, Constant, Graph, Node, Tensor
 from gradir.ir.effects import Effect
 from gradir.onnx.half import EXACT_OPS
 from gradir.ops.arithmetic import Add, Mul, Sub
@@ -22,7 +22,7 @@ from gradir.ops.transcendental import Sigmoid, Tanh, TanhSlope
 from gradir.passes.precision.products import PRODUCTS
 
 _SAFE_OPS = (*EXACT_OPS, Effect, Sigmoid, Tanh, TanhSlope, FusedActivation, AveragePool)
-_LIMITS = np.finfo(FLOAT16)
+FLOAT16_TINY, FLOAT16_MAX = 2.0**-14, 65504.0
 _LARGEST_FACTOR = 4.0  # a gradient's scale leaves room for this much growth
 
 
@@ -63,7 +63,7 @@ def _is_able(node: Node, able: Container[Node]) -> bool:
     operands = float_operands(node)
     if not operands or any(x.dtype != FLOAT32 for x in operands):
         return False
-    if not all(_peak(x) == 0 or _LIMITS.tiny <= _peak(x) <= _LIMITS.max for x in _fixed(operands)):
+    if not all(_peak(x) == 0 or FLOAT16_TINY <= _peak(x) <= FLOAT16_MAX for x in _fixed(operands)):
         return False
     match node.op:
         case Broadcast():  # its gradient is a long sum
