@@ -1,21 +1,148 @@
 """Neural-network functions with TensorFlow's names and arguments, and layers over them."""
 
-from gradir.nn.activations import log_softmax, relu, softmax
+from gradir.nn import initializers
+from gradir.nn.activations import (
+    dropout,
+    elu,
+    gelu,
+    leaky_relu,
+    log_softmax,
+    relu,
+    relu6,
+    selu,
+    silu,
+    softmax,
+    softplus,
+)
+from gradir.nn.attending import attention
 from gradir.nn.blocks import batch_to_space, space_to_batch
-from gradir.nn.convolution import atrous_conv2d, conv2d
-from gradir.nn.layers import BatchNorm, Conv2d, Dense
-from gradir.nn.losses import sparse_softmax_cross_entropy_with_logits
+from gradir.nn.convolution import (
+    atrous_conv2d,
+    bias_add,
+    conv2d,
+    conv2d_transpose,
+    depthwise_conv2d,
+)
+from gradir.nn.images import resize
+from gradir.nn.layers.attention import MultiHeadAttention
+from gradir.nn.layers.base import Layer
+from gradir.nn.layers.linear import Conv2d, Conv2dTranspose, Dense, Embedding
+from gradir.nn.layers.regularizing import BatchNorm, Dropout, GroupNorm, InstanceNorm, LayerNorm
+from gradir.nn.lookup import embedding_lookup, one_hot, top_k
+from gradir.nn.losses import (
+    binary_cross_entropy,
+    cross_entropy,
+    huber_loss,
+    l2_loss,
+    mean_absolute_error,
+    mean_squared_error,
+    sigmoid_cross_entropy_with_logits,
+    softmax_cross_entropy_with_logits,
+    sparse_softmax_cross_entropy_with_logits,
+    squared_difference,
+    weighted_cross_entropy_with_logits,
+)
+from gradir.nn.normalization import (
+    batch_norm_with_global_normalization,
+    batch_normalization,
+    fused_batch_norm,
+    group_norm,
+    instance_norm,
+    l2_normalize,
+    layer_norm,
+    local_response_normalization,
+    moments,
+)
+from gradir.nn.pooling import avg_pool, max_pool, max_pool_with_argmax, max_unpool
+from gradir.nn.reductions import (
+    cumsum,
+    reduce_all,
+    reduce_any,
+    reduce_euclidean_norm,
+    reduce_logsumexp,
+    reduce_max,
+    reduce_mean,
+    reduce_min,
+    reduce_prod,
+    reduce_std,
+    reduce_sum,
+    reduce_variance,
+)
+from gradir.ops import einsum, sigmoid, tanh
 
 __all__ = [
     "BatchNorm",
     "Conv2d",
+    "Conv2dTranspose",
     "Dense",
+    "Dropout",
+    "Embedding",
+    "GroupNorm",
+    "InstanceNorm",
+    "Layer",
+    "LayerNorm",
+    "MultiHeadAttention",
     "atrous_conv2d",
+    "attention",
+    "avg_pool",
+    "batch_norm_with_global_normalization",
+    "batch_normalization",
     "batch_to_space",
+    "bias_add",
+    "binary_cross_entropy",
     "conv2d",
+    "conv2d_transpose",
+    "cross_entropy",
+    "cumsum",
+    "depthwise_conv2d",
+    "dropout",
+    "einsum",
+    "elu",
+    "embedding_lookup",
+    "fused_batch_norm",
+    "gelu",
+    "group_norm",
+    "huber_loss",
+    "initializers",
+    "instance_norm",
+    "l2_loss",
+    "l2_normalize",
+    "layer_norm",
+    "leaky_relu",
+    "local_response_normalization",
     "log_softmax",
+    "max_pool",
+    "max_pool_with_argmax",
+    "max_unpool",
+    "mean_absolute_error",
+    "mean_squared_error",
+    "moments",
+    "one_hot",
+    "reduce_all",
+    "reduce_any",
+    "reduce_euclidean_norm",
+    "reduce_logsumexp",
+    "reduce_max",
+    "reduce_mean",
+    "reduce_min",
+    "reduce_prod",
+    "reduce_std",
+    "reduce_sum",
+    "reduce_variance",
     "relu",
+    "relu6",
+    "resize",
+    "selu",
+    "sigmoid",
+    "sigmoid_cross_entropy_with_logits",
+    "silu",
     "softmax",
+    "softmax_cross_entropy_with_logits",
+    "softplus",
     "space_to_batch",
     "sparse_softmax_cross_entropy_with_logits",
+    "squared_difference",
+    "tanh",
+    "top_k",
+    "weighted_cross_entropy_with_logits",
 ]

@@ -8,6 +8,7 @@ from __future__ import annotations
 import hashlib
 from collections import Counter
 from functools import cache
+from numbers import Real
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -105,21 +106,25 @@ def random_bits(shape: Shape, stream: int) -> Tensor:
     return rows.reshape(*leading, *[1] * len(trailing)) * columns.reshape(*[1] * cut, *trailing)
 
 
+def checked_rate(rate: float) -> float:
+    if not isinstance(rate, Real) or not 0 <= float(rate) < 1:
+        raise OptionError(f"the dropout rate must be a number in [0, 1), not {rate!r}")
+    return float(rate)
+
+
 def keep_mask(
     x: Tensor, rate: float, shape: Shape | None = None, seed: int | None = None
 ) -> Tensor:
     """Booleans of `shape`, or that of `x`, each of which is false with probability `rate`."""
-    if isinstance(rate, Tensor) or not 0 <= rate < 1:
-        raise OptionError(f"the dropout rate must be a number in [0, 1), not {rate!r}")
     shape = x.shape if shape is None else shape
     if broadcast_shapes("drop out", x.type, x.type.with_shape(shape)) != x.shape:
         raise ShapeError(f"a mask of shape {shape} does not broadcast to {x.type}")
-    return random_bits(shape, new_stream(x, seed)) > int(rate * 2**32)
+    return random_bits(shape, new_stream(x, seed)) > int(checked_rate(rate) * 2**32)
 
 
 def dropout(x: Tensor, rate: float, shape: Shape | None = None, seed: int | None = None) -> Tensor:
     """`x` with a share `rate` of its elements zeroed, and the others scaled to keep the mean."""
     require_kind("drop out", x.type, "f")
-    if rate == 0:
+    if checked_rate(rate) == 0:
         return x
     return x * (keep_mask(x, rate, shape, seed).astype(x.dtype) * (1 / (1 - rate)))

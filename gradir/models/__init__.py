@@ -1,0 +1,13 @@
+"""Ready-made networks. Each is a layer: `model(x, training=...)` gives a tensor."""
+
+from gradir.models.dilated import DenseDilatedStack
+from gradir.models.resnet import ResNet, ResNet18, ResNet20
+from gradir.models.transformer import TransformerEncoder
+
+__all__ = [
+    "DenseDilatedStack",
+    "ResNet",
+    "ResNet18",
+    "ResNet20",
+    "TransformerEncoder",
+]

@@ -1,0 +1,1 @@
+"""Layers own their parameters, and can be applied any number of times."""
