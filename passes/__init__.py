@@ -1,7 +1,10 @@
 """Passes: functions from a graph to a graph, which keep its values and gradients."""
 
+from gradir.passes.atrous import fold_atrous, fuse_atrous
 from gradir.passes.differentiation import differentiate
 from gradir.passes.footprint import peak_memory
+from gradir.passes.forms import choose_forms
+from gradir.passes.layout import choose_layouts
 from gradir.passes.memory import reduce_memory
 from gradir.passes.precision import (
     AdaptiveScale,
@@ -21,9 +24,13 @@ __all__ = [
     "AdaptiveScale",
     "DynamicScale",
     "StaticScale",
+    "choose_forms",
+    "choose_layouts",
     "differentiate",
     "eliminate_common_subexpressions",
+    "fold_atrous",
     "fold_constants",
+    "fuse_atrous",
     "mixed_precision",
     "peak_memory",
     "plot_loss_scales",

@@ -10,6 +10,10 @@ from typing import TypeAlias
 from gradir.ir import CPU, Graph, OptionError, Target, require_choice
 from gradir.ir.dims import names_in
 from gradir.ir.errors import suggest
+from gradir.passes.atrous import fold_atrous, fuse_atrous, fuse_where_faster
+from gradir.passes.forms import choose_forms_by
+from gradir.passes.forms.choice import Chooser
+from gradir.passes.layout import choose_layouts
 from gradir.passes.memory import apply_pending_mode
 from gradir.passes.report import Report, Stage, collecting_notes
 from gradir.passes.scheduling import schedule
@@ -48,7 +52,14 @@ def optimize(graph: Graph, options: Options) -> Graph:
 
 
 def _passes(options: Options) -> Iterator[tuple[str, Pass]]:
+    chooser = Chooser(options.target)
     yield "simplify", simplify
+    if options.atrous == "auto":
+        yield "atrous", lambda graph: fuse_where_faster(graph, chooser)
+    else:
+        yield "atrous", fold_atrous if options.atrous == "dilated" else fuse_atrous
+    yield "forms", lambda graph: choose_forms_by(graph, chooser)
+    yield "layout", choose_layouts
     yield "memory", apply_pending_mode
     yield "schedule", schedule
 

@@ -7,6 +7,8 @@ from functools import reduce
 from operator import and_
 
 from gradir.ir import (
+    BOOL,
+    FLOAT32,
     Composite,
     Dim,
     Masked,
@@ -94,6 +96,8 @@ class Reblock(Composite):
     def expand(self, x: Tensor) -> Tensor:
         source, target = self.source, self.target
         plain = Blocking.plain(len(self.axes))
+        if x.dtype == BOOL:  # onnxruntime neither pads nor selects booleans everywhere
+            return self.expand(x.astype(FLOAT32)).astype(BOOL)
         if source == target:
             return x if source.is_exact(self.size) else where(self.true_cells(x), x, 0)
         if source.is_plain:

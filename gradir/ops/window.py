@@ -22,6 +22,11 @@ class Window:
     dilations: tuple[int, ...]
     pads: Pads
 
+    def __post_init__(self) -> None:
+        # A single tap has no gaps to widen, and equal windows should compare equal.
+        rates = tuple(d if k > 1 else 1 for k, d in zip(self.kernel, self.dilations, strict=True))
+        object.__setattr__(self, "dilations", rates)
+
     @property
     def ndim(self) -> int:
         return len(self.kernel)

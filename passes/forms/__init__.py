@@ -1,0 +1,44 @@
+"""The forms of a convolution, and the pass that gives each convolution its fastest."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from gradir.ir import CPU, Graph, Node, Tensor, derived_from, transform
+from gradir.passes.bodies import in_bodies
+from gradir.passes.forms.choice import Chooser
+from gradir.passes.forms.forms import DIRECT, Form
+from gradir.passes.forms.geometry import Geometry, parts_of
+from gradir.passes.report import note
+from gradir.passes.simplification import simplify
+
+
+def choose_forms(graph: Graph) -> Graph:
+    """Give each convolution the form that should be fastest on a CPU, such as Winograd's."""
+    return choose_forms_by(graph, Chooser(CPU))
+
+
+def choose_forms_by(graph: Graph, chooser: Chooser) -> Graph:
+    graph = in_bodies(graph, lambda body: choose_forms_by(body, chooser))
+    plan: dict[Node, tuple[Form, str]] = {}
+    for number, (trio, choice) in enumerate(chooser.choose(graph).items(), 1):
+        name = choice.form.describe(trio.geometry)
+        note(f"{trio.geometry}: {name}; {choice.reason}")
+        if choice.form != DIRECT:
+            plan |= dict.fromkeys(trio.nodes, (choice.form, f"{name} #{number}"))
+    return apply_forms(graph, plan) if plan else graph
+
+
+def apply_forms(graph: Graph, plan: Mapping[Node, tuple[Form, str]]) -> Graph:
+    """Build each planned node in its form, under its label unless it is in a region already."""
+
+    def build(node: Node, operands: Sequence[Tensor]) -> Sequence[Tensor] | None:
+        if node not in plan:
+            return None
+        form, label = plan[node]
+        *given, result = parts_of(node)
+        with derived_from(replace(node.origin, region=node.origin.region or label)):
+            return [form.build(Geometry.of(node), result, dict(zip(given, operands, strict=True)))]
+
+    return simplify(transform(graph, build))

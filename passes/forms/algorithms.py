@@ -1,0 +1,90 @@
+"""Ways to get several outputs of a short filter from fewer products than the obvious.
+
+Each is bilinear: outputs = writes @ ((filters @ taps) * (reads @ cells)).
+"""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from gradir.ir import Array
+
+_POINTS = (0.0, 1.0, -1.0, 0.5, -2.0)
+"""With infinity, these are the six that round least. More of them would lose digits quickly."""
+
+
+class Algorithm(NamedTuple):
+    reads: Array
+    """products x cells"""
+    filters: Array
+    """products x taps"""
+    writes: Array
+    """outputs x products"""
+
+    @property
+    def products(self) -> int:
+        return len(self.reads)
+
+
+@cache
+def algorithm(tile: int, kernel: int, stride: int) -> Algorithm:
+    """For `tile` outputs. With a stride, each phase of the input meets taps of its own."""
+    phases = [_unstrided(tile, len(range(r, kernel, stride))) for r in range(min(stride, kernel))]
+    products = sum(phase.products for phase in phases)
+    reads, filters = (
+        np.zeros((products, (tile - 1) * stride + kernel)),
+        np.zeros((products, kernel)),
+    )
+    row = 0
+    for r, phase in enumerate(phases):
+        reads[row : row + phase.products, r::stride] = phase.reads
+        filters[row : row + phase.products, r::stride] = phase.filters
+        row += phase.products
+    matrices = reads, filters, np.hstack([phase.writes for phase in phases])
+    return Algorithm(*(np.where(np.abs(matrix) < 1e-12, 0, matrix) for matrix in matrices))
+
+
+def is_winograd(tile: int, kernel: int) -> bool:
+    return tile + kernel - 1 <= len(_POINTS) + 1
+
+
+def _unstrided(tile: int, kernel: int) -> Algorithm:
+    if kernel == 1:
+        return Algorithm(np.eye(tile), np.ones((tile, 1)), np.eye(tile))
+    if tile == 1:
+        return Algorithm(np.eye(kernel), np.eye(kernel), np.ones((1, kernel)))
+    return _winograd(tile, kernel) if is_winograd(tile, kernel) else _fourier(tile, kernel)
+
+
+def _winograd(tile: int, kernel: int) -> Algorithm:
+    """The transpose of multiplying two polynomials by their values at as many points as cells."""
+    cells = tile + kernel - 1
+
+    def values(coefficients: int) -> Array:
+        finite = np.vander(_POINTS[: cells - 1], coefficients, increasing=True)
+        return np.vstack([finite, np.eye(coefficients)[-1]])
+
+    return Algorithm(np.linalg.inv(values(cells)).T, values(kernel), values(tile).T)
+
+
+def _fourier(tile: int, kernel: int) -> Algorithm:
+    """The discrete Fourier transform, with three real products for each complex one.
+
+    It needs more products than Winograd's method would, but stays accurate at any length.
+    """
+    cells = tile + kernel - 1
+    rows = []
+    for frequency in range(cells // 2 + 1):
+        angles = 2 * np.pi * frequency / cells * np.arange(cells)
+        cos, sin = np.cos(angles), np.sin(angles)
+        if 2 * frequency % cells == 0:
+            rows.append((cos, cos, cos / cells))
+        else:
+            rows.append((cos - sin, cos, (cos - sin) * 2 / cells))
+            rows.append((cos, sin - cos, -sin * 2 / cells))
+            rows.append((-sin, cos + sin, -cos * 2 / cells))
+    reads, filters, writes = map(np.array, zip(*rows, strict=True))
+    return Algorithm(reads, filters[:, :kernel], writes[:, :tile].T)

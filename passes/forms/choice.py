@@ -1,0 +1,177 @@
+"""Chooses the form of each convolution, by its own cost and that of changing layouts around it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import TypeAlias
+
+from gradir.ir import FLOAT32, Graph, Node, Target, Tensor, product
+from gradir.ops.convolution import Convolution
+from gradir.ops.shape import Transpose
+from gradir.passes.forms.cost import copy_cost, estimate, fixed_tensors
+from gradir.passes.forms.forms import DIRECT, Form, fast_forms
+from gradir.passes.forms.geometry import Geometry, Part, parts_of, result_part
+from gradir.passes.forms.problem import Problem
+from gradir.passes.layout.transposes import permutable_regions
+from gradir.passes.layout.typical import TypicalSizes
+from gradir.passes.report import note
+
+Timer: TypeAlias = Callable[[Graph], float]
+"""The seconds that a graph takes on the device."""
+
+_LEAST_GAIN = 0.9
+"""The model is rough, so another form must beat the direct one by this factor."""
+_WORTH_TIMING = 2.0
+"""Forms that the model puts this far behind the best are not timed."""
+
+
+@dataclass(frozen=True, eq=False)
+class Trio:
+    """The ops of one convolution of the user's: the forward one and its gradients."""
+
+    nodes: tuple[Node, ...]
+    geometry: Geometry
+    problem: Problem
+    """If it is dilated, that of its space-to-batch form differs: see `fast_problem`."""
+
+    @property
+    def fast_problem(self) -> Problem:
+        geometry = self.problem.geometry
+        if not geometry.window.is_dilated or self.geometry.blocking_obstacle:
+            return self.problem
+        return replace(self.problem, geometry=geometry.blocked(geometry.blocking(Part.INPUT)))
+
+    @property
+    def images(self) -> list[tuple[Part, Tensor]]:
+        found = {pair: None for node in self.nodes for pair in parts_of(node).items()}
+        return [(part, x) for part, x in found if part is not Part.FILTER]
+
+
+@dataclass(frozen=True)
+class Choice:
+    form: Form
+    reason: str
+
+
+class Chooser:
+    """Decides by the cost model, or by measurements if it has a timer."""
+
+    def __init__(self, target: Target, timer: Timer | None = None) -> None:
+        self._target, self._timer = target, timer
+
+    def worth_blocking(self, graph: Graph, dilated: Collection[Node]) -> list[Node]:
+        """Those of the nodes that have a faster form on blocked images."""
+        kept: list[Node] = []
+        wanted = set(dilated)
+        for trio, choice in self.choose(graph, blocking=True).items():
+            if trio.nodes[0] in wanted and choice.form == DIRECT:
+                note(f"left dilated: the {trio.geometry}, because {choice.reason}")
+            elif trio.nodes[0] in wanted:
+                kept += trio.nodes
+        return kept
+
+    def choose(self, graph: Graph, *, blocking: bool = False) -> dict[Trio, Choice]:
+        """With `blocking`, dilated convolutions are judged as if in space-to-batch form."""
+        choices, costs = {}, {}
+        for trio in _find_trios(graph):
+            if obstacle := self._obstacle(trio, blocking):
+                choices[trio] = Choice(DIRECT, obstacle)
+            else:
+                costs[trio] = self._costs(trio)
+        promising = {trio for trio, table in costs.items() if _cheapest(table) != DIRECT}
+        shared = _shared_images(graph, list(costs), promising)
+        for trio, table in costs.items():
+            totals = {form: cost + _border_cost(trio, form, shared) for form, cost in table.items()}
+            best = min(cost for form, cost in totals.items() if form != DIRECT)
+            basis = "measured" if self._timer else "estimated"
+            reason = f"the best other form takes {best / totals[DIRECT]:.2f} of the time, {basis}"
+            choices[trio] = Choice(_cheapest(totals), reason)
+        return choices
+
+    def _obstacle(self, trio: Trio, blocking: bool) -> str | None:
+        geometry, dtype = trio.geometry, trio.nodes[0].outputs[0].dtype
+        if self._target.is_cuda and not self._timer:
+            return "cuDNN runs it, and other forms are used on CUDA only where tuning finds a gain"
+        if dtype != FLOAT32:
+            return f"the other forms are for float32, not {dtype}"
+        if geometry.groups > 1:
+            return "the other forms need all channels in one group"
+        if not geometry.has_fixed_start:
+            return "its padding is known only at run time"
+        if geometry.window.is_dilated and (not blocking or geometry.blocking_obstacle):
+            return "it is dilated"
+        if not product(trio.problem.geometry.shape(Part.INPUT)) * trio.problem.geometry.filters:
+            return "it is empty"
+        return None
+
+    def _costs(self, trio: Trio) -> dict[Form, float]:
+        fast = trio.fast_problem
+        costs = {form: _modelled_cost(fast, form) for form in fast_forms(fast.geometry)}
+        if self._timer is None:
+            return {DIRECT: _modelled_cost(trio.problem, DIRECT), **costs}
+        limit = min(costs.values()) * _WORTH_TIMING
+        timed = {form: self._timer(fast.probe(form)) for form in costs if costs[form] <= limit}
+        return {DIRECT: self._timer(trio.problem.probe(DIRECT)), **timed}
+
+
+@lru_cache(maxsize=4096)
+def _modelled_cost(problem: Problem, form: Form) -> float:
+    return estimate(problem.probe(form))
+
+
+def _cheapest(costs: Mapping[Form, float]) -> Form:
+    return min(costs, key=lambda form: costs[form] * (_LEAST_GAIN if form == DIRECT else 1))
+
+
+def _find_trios(graph: Graph) -> list[Trio]:
+    groups: dict[tuple[int, Geometry, str], list[Node]] = defaultdict(list)
+    for node in graph.nodes:
+        if isinstance(node.op, Convolution):
+            groups[node.origin.site, Geometry.of(node), node.outputs[0].dtype.name].append(node)
+    sizes, fixed = TypicalSizes(graph), fixed_tensors(graph) if groups else set()
+    trios = []
+    for (_, geometry, _), nodes in groups.items():
+        results = tuple(part for part in Part if part in map(result_part, nodes))
+        is_fixed = all(parts_of(node)[Part.FILTER] in fixed for node in nodes)
+        problem = Problem(geometry.map_dims(sizes.of), results, is_fixed)
+        trios.append(Trio(tuple(nodes), geometry, problem))
+    return trios
+
+
+def _shared_images(
+    graph: Graph, trios: Sequence[Trio], promising: set[Trio]
+) -> set[tuple[Trio, Tensor]]:
+    """The images that are likely to be pixel-major anyway, for another convolution's sake."""
+    seeds = [x for trio in trios for _, x in trio.images]
+    regions = permutable_regions(graph, seeds)
+    region_of = {x: index for index, region in enumerate(regions) for x in region.tensors}
+    users: dict[int, set[Trio]] = defaultdict(set)
+    for trio in promising:
+        for _, x in trio.images:
+            users[region_of[x]].add(trio)
+    return {
+        (trio, x)
+        for trio in trios
+        for _, x in trio.images
+        if len(users[region_of[x]]) > (trio in users[region_of[x]])
+    }
+
+
+def _border_cost(trio: Trio, form: Form, shared: set[tuple[Trio, Tensor]]) -> float:
+    geometry, cost = trio.problem.geometry, 0.0
+    is_channels_last = any(isinstance(x.op, Transpose) for _, x in trio.images)
+    for part, x in trio.images:
+        shape = geometry.shape(part)
+        elements, channels = int(product(shape)), int(shape[1])
+        if (trio, x) in shared:
+            cost += 0 if form.is_pixel_major else copy_cost(elements, 1)
+        elif is_channels_last:
+            cost += copy_cost(elements, channels if form.is_pixel_major else 1)
+        elif form.is_pixel_major:
+            cost += copy_cost(elements, 1)
+        if form.is_pixel_major and geometry.window.is_dilated and (trio, x) not in shared:
+            cost += copy_cost(elements, channels * int(geometry.batch))
+    return cost

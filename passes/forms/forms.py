@@ -1,0 +1,145 @@
+"""The ways to compute a convolution. Each builds any op of the trio, in the trio's own layout.
+
+What two ops of one convolution have in common, such as the transformed input, is built twice here
+and merged by the rewrite driver.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import reduce
+from typing import ClassVar
+
+import numpy as np
+
+from gradir import ops
+from gradir.ir import Array, Tensor, product
+from gradir.ops.products import MatMul
+from gradir.passes.forms.algorithms import is_winograd
+from gradir.passes.forms.geometry import Geometry, Part, by
+from gradir.passes.forms.patches import Patches
+from gradir.passes.forms.tiles import (
+    RestoreInput,
+    RestoreOutput,
+    TiledAxis,
+    TransformInput,
+    TransformOutput,
+)
+
+_TILES = (2, 3, 4, 8, 16)
+
+
+@dataclass(frozen=True)
+class Form:
+    """ONNX's own Conv and ConvTranspose."""
+
+    is_pixel_major: ClassVar[bool] = False
+
+    def build(self, geometry: Geometry, result: Part, known: Mapping[Part, Tensor]) -> Tensor:
+        return geometry.apply(result, known)
+
+    def describe(self, geometry: Geometry) -> str:
+        return "direct"
+
+
+DIRECT = Form()
+
+
+@dataclass(frozen=True)
+class Tiled(Form):
+    """A bilinear algorithm along each axis, around one product for each of its positions."""
+
+    is_pixel_major: ClassVar[bool] = True
+    tile: int
+
+    def build(self, geometry: Geometry, result: Part, known: Mapping[Part, Tensor]) -> Tensor:
+        axes, batch = self._axes(geometry), geometry.batch
+        weights = reduce(np.kron, [axis.algorithm.filters for axis in axes])
+        into = {Part.INPUT: TransformInput(axes, batch), Part.OUTPUT: TransformOutput(axes, batch)}
+        tiled = {
+            part: into[part](to_pixel_major(x)) if part in into else _spread_filter(weights, x)
+            for part, x in known.items()
+        }
+        if result is Part.FILTER:
+            spread = MatMul(transpose_a=True)(tiled[Part.INPUT], tiled[Part.OUTPUT])
+            return _collect_filter(weights, spread, geometry)
+        if result is Part.OUTPUT:
+            y = tiled[Part.INPUT] @ tiled[Part.FILTER]
+            return from_pixel_major(RestoreOutput(axes, batch)(y))
+        dx = MatMul(transpose_b=True)(tiled[Part.OUTPUT], tiled[Part.FILTER])
+        return from_pixel_major(RestoreInput(axes, batch)(dx))
+
+    def describe(self, geometry: Geometry) -> str:
+        window, tiles = geometry.window, tuple(axis.tile for axis in self._axes(geometry))
+        if max(window.kernel) == 1:
+            return "matrix product"
+        taps = max(-(-k // s) for k, s in zip(window.kernel, window.strides, strict=True))
+        method = "Winograd" if is_winograd(self.tile, taps) else "Fourier"
+        return f"{method} F({by(tiles)}, {by(window.kernel)})"
+
+    def _axes(self, geometry: Geometry) -> tuple[TiledAxis, ...]:
+        window = geometry.window
+        columns = window.kernel, window.strides, window.pads, geometry.size, geometry.output_size
+        return tuple(
+            TiledAxis(self.tile if kernel > 1 else 1, kernel, stride, int(before), size, outputs)
+            for kernel, stride, (before, _), size, outputs in zip(*columns, strict=True)
+        )
+
+
+@dataclass(frozen=True)
+class Unrolled(Form):
+    """One product with all the input's patches side by side, which pays for few channels."""
+
+    is_pixel_major: ClassVar[bool] = True
+
+    def build(self, geometry: Geometry, result: Part, known: Mapping[Part, Tensor]) -> Tensor:
+        if result is Part.INPUT:  # adding up overlapping patches has no fast kernel
+            return geometry.apply(result, known)
+        x = known[Part.INPUT]
+        patches = Patches(geometry.window)(ops.moveaxis(x, 0, -1))
+        if result is Part.FILTER:
+            rows = to_pixel_major(known[Part.OUTPUT]).reshape(patches.shape[1], geometry.filters)
+            return (patches @ rows).T.reshape(geometry.shape(Part.FILTER))
+        filters = known[Part.FILTER].reshape(geometry.filters, patches.shape[0])
+        y = MatMul(transpose_a=True, transpose_b=True)(patches, filters)
+        return from_pixel_major(y.reshape(*geometry.output_size, geometry.batch, geometry.filters))
+
+    def describe(self, geometry: Geometry) -> str:
+        return "unrolled patches"
+
+
+def fast_forms(geometry: Geometry) -> Iterator[Form]:
+    """The forms, other than the direct one, that can compute this convolution."""
+    window = geometry.window
+    if geometry.groups > 1 or window.is_dilated or not geometry.has_fixed_start:
+        return
+    if max(window.kernel) == 1:
+        yield Tiled(1)
+    else:
+        yield Unrolled()
+        yield from map(Tiled, _TILES)
+
+
+def to_pixel_major(x: Tensor) -> Tensor:
+    return ops.transpose(x, [*range(2, x.ndim), 0, 1])
+
+
+def from_pixel_major(x: Tensor) -> Tensor:
+    return ops.transpose(x, [x.ndim - 2, x.ndim - 1, *range(x.ndim - 2)])
+
+
+def _spread_filter(weights: Array, w: Tensor) -> Tensor:
+    """From (O, C, *kernel) to (products, C, O)."""
+    filters, channels = w.shape[:2]
+    taps = ops.transpose(w, [*range(2, w.ndim), 1, 0]).reshape(weights.shape[1], channels * filters)
+    return (weights @ taps if weights.size > 1 else taps).reshape(len(weights), channels, filters)
+
+
+def _collect_filter(weights: Array, spread: Tensor, geometry: Geometry) -> Tensor:
+    """The adjoint of `_spread_filter`."""
+    flat = spread.reshape(len(weights), product(spread.shape[1:]))
+    taps = (weights.T @ flat if weights.size > 1 else flat).reshape(
+        *geometry.window.kernel, *spread.shape[1:]
+    )
+    return ops.transpose(taps, [taps.ndim - 1, taps.ndim - 2, *range(taps.ndim - 2)])
