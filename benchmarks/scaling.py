@@ -1,0 +1,83 @@
+"""How the time and memory of compilation grow with the number of nodes.
+
+Each size runs in a process of its own. Linear growth shows as constant figures per node.
+
+    python benchmarks/scaling.py [--nodes 5000 50000 100000] [--models chain layers]
+"""
+
+import argparse
+import resource
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+
+import numpy as np
+from rich.console import Console
+from rich.table import Table
+
+import gradir as gr
+from gradir import optim
+
+WIDTH = 4
+
+
+def chain(x, nodes):
+    """One long elementwise path, with a parameter that every link reads."""
+    w = gr.parameter("w", np.ones(WIDTH))
+    for _ in range(nodes // 2):
+        x = gr.sin(x * w)
+    return x
+
+
+def layers(x, nodes):
+    """Residual layers, each with a parameter of its own."""
+    rng = np.random.default_rng(0)
+    for index in range(nodes // 4):
+        x = x + gr.tanh(x @ gr.parameter(f"w{index}", rng.normal(size=(WIDTH, WIDTH)) / nodes))
+    return x
+
+
+MODELS = {"chain": chain, "layers": layers}
+STAGES = ("build", "differentiate", "optimize", "compile and run")
+
+
+def peak_bytes():
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def measure(model, nodes):
+    """The processor seconds of each stage, and the bytes by which the peak memory grew."""
+    before, marks = peak_bytes(), [time.process_time()]
+    graph = gr.Graph({"loss": gr.mean(MODELS[model](gr.input("x", (2, WIDTH)), nodes))})
+    marks.append(time.process_time())
+    step = gr.training_step(graph, optim.SGD(0.1))
+    marks.append(time.process_time())
+    gr.optimize(step, device="cpu")
+    marks.append(time.process_time())
+    loss = gr.compile(step, device="cpu", threads=1).run({"x": np.ones((2, WIDTH))})["loss"]
+    marks.append(time.process_time())
+    assert np.isfinite(loss)
+    return np.diff(marks), peak_bytes() - before
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--nodes", type=int, nargs="+", default=[5_000, 15_000, 50_000])
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    options = parser.parse_args()
+    table = Table("model", "nodes", *STAGES, "total (s)", "KiB per node")
+    table.title = "Microseconds per forward node"
+    for model in options.models:
+        for nodes in options.nodes:
+            with ProcessPoolExecutor(1, get_context("spawn")) as process:
+                seconds, grown = process.submit(measure, model, nodes).result()
+            per_node = [f"{stage / nodes * 1e6:.0f}" for stage in seconds]
+            totals = [f"{seconds.sum():.1f}", f"{grown / nodes / 1024:.1f}"]
+            table.add_row(model, f"{nodes:,}", *per_node, *totals)
+    Console().print(table)
+
+
+if __name__ == "__main__":
+    main()
