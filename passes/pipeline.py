@@ -13,6 +13,7 @@ from gradir.ir.errors import suggest
 from gradir.passes.atrous import fold_atrous, fuse_atrous, fuse_where_faster
 from gradir.passes.forms import choose_forms_by
 from gradir.passes.forms.choice import Chooser
+from gradir.passes.kernels import choose_cpu_kernels
 from gradir.passes.layout import choose_layouts
 from gradir.passes.memory import apply_pending_mode
 from gradir.passes.report import Report, Stage, collecting_notes
@@ -61,6 +62,8 @@ def _passes(options: Options) -> Iterator[tuple[str, Pass]]:
     yield "forms", lambda graph: choose_forms_by(graph, chooser)
     yield "layout", choose_layouts
     yield "memory", apply_pending_mode
+    if not options.target.is_cuda:
+        yield "kernels", choose_cpu_kernels
     yield "schedule", schedule
 
 

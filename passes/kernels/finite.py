@@ -1,0 +1,62 @@
+"""Finds the tensors that may be infinite or NaN because something before them was exactly 0."""
+
+from __future__ import annotations
+
+from enum import IntEnum
+
+from gradir.ir import Constant, Graph, Node, Tensor
+from gradir.ops.activation import Relu
+from gradir.ops.arithmetic import Abs, Add, Div, Maximum, Mul, Pow, Square
+from gradir.ops.reduction import Reduction
+from gradir.ops.shape import Broadcast, Reshape, Transpose
+from gradir.ops.transcendental import Log, Sqrt
+
+
+class _Sign(IntEnum):
+    ANY = 0
+    NOT_NEGATIVE = 1
+    POSITIVE = 2
+
+
+def singular_tensors(graph: Graph) -> set[Tensor]:
+    """What comes of dividing by, or taking a power or logarithm of, a value that a ReLU feeds.
+
+    Operands that are provably positive, such as a variance plus epsilon, do not count.
+    """
+    signs: dict[Tensor, _Sign] = {}
+    after_relu: set[Tensor] = set()
+    singular: set[Tensor] = set()
+    for node in graph.nodes:
+        signs |= dict.fromkeys(node.outputs, _sign(node, [signs[x] for x in node.inputs]))
+        if isinstance(node.op, Relu) or any(x in after_relu for x in node.inputs):
+            after_relu.update(node.outputs)
+        at_risk = any(x in after_relu and signs[x] < _Sign.POSITIVE for x in _poles(node))
+        if at_risk or any(x in singular for x in node.inputs):
+            singular.update(node.outputs)
+    return singular
+
+
+def _poles(node: Node) -> tuple[Tensor, ...]:
+    """The operands for which 0 may give an infinite result."""
+    match node.op:
+        case Div():
+            return node.inputs[1:]
+        case Log() | Pow():
+            return node.inputs[:1]
+    is_foreign = not type(node.op).__module__.startswith("gradir.")
+    return node.inputs if node.op.bodies or is_foreign else ()
+
+
+def _sign(node: Node, operands: list[_Sign]) -> _Sign:
+    match node.op:
+        case Constant(value) if value.size:
+            return _Sign(int(value.min() >= 0) + int(value.min() > 0))
+        case Square() | Abs() | Relu():
+            return _Sign.NOT_NEGATIVE
+        case Maximum():
+            return max(operands)
+        case Add():
+            return max(operands) if min(operands) else _Sign.ANY
+        case Mul() | Div() | Sqrt() | Reduction() | Reshape() | Transpose() | Broadcast():
+            return min(operands)
+    return _Sign.ANY
