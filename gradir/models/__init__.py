@@ -2,6 +2,7 @@
 
 from gradir.models.dilated import DenseDilatedStack
 from gradir.models.resnet import ResNet, ResNet18, ResNet20
+from gradir.models.revnet import RevNet, RevNet38, RevNet110, RevNet164
 from gradir.models.transformer import TransformerEncoder
 
 __all__ = [
@@ -9,5 +10,9 @@ __all__ = [
     "ResNet",
     "ResNet18",
     "ResNet20",
+    "RevNet",
+    "RevNet38",
+    "RevNet110",
+    "RevNet164",
     "TransformerEncoder",
 ]

@@ -68,12 +68,14 @@ from gradir.nn.reductions import (
     reduce_sum,
     reduce_variance,
 )
+from gradir.nn.reversible import Coupling, ReversibleSequence, ReversibleUnit, downsample
 from gradir.ops import einsum, sigmoid, tanh
 
 __all__ = [
     "BatchNorm",
     "Conv2d",
     "Conv2dTranspose",
+    "Coupling",
     "Dense",
     "Dropout",
     "Embedding",
@@ -82,6 +84,8 @@ __all__ = [
     "Layer",
     "LayerNorm",
     "MultiHeadAttention",
+    "ReversibleSequence",
+    "ReversibleUnit",
     "atrous_conv2d",
     "attention",
     "avg_pool",
@@ -95,6 +99,7 @@ __all__ = [
     "cross_entropy",
     "cumsum",
     "depthwise_conv2d",
+    "downsample",
     "dropout",
     "einsum",
     "elu",
