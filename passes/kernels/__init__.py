@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from gradir.ir import FLOAT32, Graph, Node, Role, Tensor, rewrite, transform
-from gradir.ops.activation import Step
+from gradir.ir import FLOAT32, Graph, Node, Tensor, rewrite, transform
+from gradir.ops.activation import Relu, Step
 from gradir.ops.creation import scalar_value
 from gradir.ops.elementwise import Less, Where
 from gradir.passes.kernels import rows
@@ -21,6 +21,9 @@ def _multiply_by_steps(graph: Graph) -> Graph:
 
     Unlike a selection it would let an infinite slope through, so it is kept away from those.
     """
+    relus = {node.origin.site for node in graph.nodes if isinstance(node.op, Relu)}
+    if not relus:
+        return graph
     singular = singular_tensors(graph)
 
     def replace(node: Node, operands: Sequence[Tensor]) -> Sequence[Tensor] | None:
@@ -29,7 +32,7 @@ def _multiply_by_steps(graph: Graph) -> Graph:
                 scalar_value(threshold) == scalar_value(otherwise) == 0
                 and y.type == node.outputs[0].type
                 and y.dtype == FLOAT32
-                and node.origin.role is Role.GRADIENT
+                and node.origin.site in relus
                 and node.inputs[1] not in singular
             ):
                 return [g * Step()(y)]
