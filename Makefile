@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # PyTorch, TensorFlow and JAX are large, and stay out of the main environment.
 PEERS ?= .venv-peers
 
-.PHONY: demo test test-peers lint
+.PHONY: demo test test-peers bench lint
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/atrous_mnist.py
@@ -15,6 +15,11 @@ test: lint
 test-peers:
 	$(MAKE) VENV=$(PEERS) $(PEERS)/.peers
 	$(PEERS)/bin/pytest --quiet tests/peers
+
+# Flags go in ARGS, as in: make bench ARGS="--workloads resnet-18 --peers jax"
+bench:
+	$(MAKE) VENV=$(PEERS) $(PEERS)/.bench
+	$(PEERS)/bin/python -m benchmarks.steps $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
