@@ -27,6 +27,10 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# The viewer's script and style. This needs Node.js, so `make test` leaves it out.
+lint-page:
+	npx --yes @biomejs/biome@2.6.11 ci .
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 

@@ -111,6 +111,7 @@ from gradir.ops import (
 from gradir.passes.report import Report
 from gradir.passes.training import training_step
 from gradir.runtime.gradient_check import check_gradients
+from gradir.tools.viewer import view
 
 __all__ = [
     "DTypeError",
@@ -227,6 +228,7 @@ __all__ = [
     "training_step",
     "transpose",
     "var",
+    "view",
     "where",
     "zeros",
     "zeros_like",

@@ -1,0 +1,57 @@
+// Histograms, and live memory along the schedule.
+
+import { html, svg } from "./dom.js";
+import { formatBytes, formatValue } from "./format.js";
+import { pathOf } from "./model.js";
+
+export function histogramPath(counts, width, height) {
+  const [tallest, step] = [Math.max(...counts), width / counts.length];
+  const bar = (count, index) => {
+    const size = Math.max((height * count) / tallest, height / 30);
+    return count ? `M${index * step} ${height}v${-size}h${step * 0.88}v${size}z` : "";
+  };
+  return counts.map(bar).join("");
+}
+
+export function histogram(summary, role) {
+  const bars = svg("path", { class: "bars", d: histogramPath(summary.counts, 280, 64) });
+  const ends = [summary.min, summary.max].map((end) => html("span", {}, formatValue(end)));
+  return html(
+    "figure",
+    { class: `histogram ${role}` },
+    svg("svg", { viewBox: "0 0 280 64", role: "img", "aria-label": "Histogram" }, bars),
+    html("figcaption", {}, ends),
+  );
+}
+
+export function memoryTimeline(model, selected, choose) {
+  const schedule = model.drawn.filter((node) => node.kind === "op" && node.measured);
+  const peak = model.root.totals.live || 1;
+  const bar = (index) => `M${index} 100v${(-100 * schedule[index].totals.live) / peak}h1V100z`;
+  const byRole = Map.groupBy(schedule.keys(), (index) => schedule[index].role);
+  const areas = [...byRole].map(([role, indices]) =>
+    svg("path", { class: `bars ${role}`, d: indices.map(bar).join("") }),
+  );
+  const members = new Set(selected?.members);
+  const marks = [...schedule.keys()].filter((index) => members.has(schedule[index]));
+  const cursor = svg("path", { class: "cursor", d: marks.map(bar).join("") });
+
+  const reading = html("span");
+  const under = (event) => {
+    const { left, width } = event.currentTarget.getBoundingClientRect();
+    const index = Math.floor(((event.clientX - left) / width) * schedule.length);
+    return schedule[Math.max(0, Math.min(index, schedule.length - 1))];
+  };
+  const read = (node) => {
+    reading.textContent = `${formatBytes(node.totals.live)} at ${node.title}  ${pathOf(node)}`;
+  };
+  const attributes = {
+    viewBox: `0 0 ${schedule.length} 100`,
+    preserveAspectRatio: "none",
+    click: (event) => choose(under(event)),
+    pointermove: (event) => read(under(event)),
+  };
+  const title = html("strong", {}, `Live memory along the schedule: peak ${formatBytes(peak)}`);
+  const chart = schedule.length > 0 && svg("svg", attributes, areas, cursor);
+  return [html("figcaption", {}, title, reading), chart];
+}

@@ -1,0 +1,209 @@
+// Turns an arrangement into SVG elements.
+
+import { arrange } from "./arrange.js";
+import { histogramPath } from "./charts.js";
+import { classes, svg } from "./dom.js";
+import { formatCount } from "./format.js";
+import { blocksAround, CHANGES, ROLES } from "./model.js";
+import { OVERLAYS } from "./overlays.js";
+
+const CORNER = 12;
+export const SIGNS = { added: "+", removed: "−", changed: "~" };
+const MOST_TRACES = 40;
+
+export class Picture {
+  // For each item that is drawn: its element, and its centre and size in the picture.
+  placed = new Map();
+  #shaded = [];
+  #traces = svg("g");
+
+  constructor(model, { isOpen, isShown, isRoleShown, overlay }) {
+    Object.assign(this, { isShown, isRoleShown, overlay });
+    const contents = this.#contents(arrange(model.root, isOpen), 0, 0);
+    this.element = svg("g", { class: `by-${overlay}` }, contents, this.#traces);
+    this.#shade();
+  }
+
+  // The box that stands for `item`: its own, or that of the closed block around it.
+  boxOf(item) {
+    const shown = [item, ...blocksAround(item)].find((each) => this.placed.has(each));
+    return this.isShown(item) ? this.placed.get(shown) : undefined;
+  }
+
+  // Give class `name` to the boxes of `items`, and to no others.
+  mark(name, items) {
+    for (const element of this.element.querySelectorAll(`.${name}`)) element.classList.remove(name);
+    for (const item of items) this.boxOf(item)?.element.classList.add(name);
+  }
+
+  // Lines from a node straight to the nodes in other blocks that it reads or feeds.
+  trace(item) {
+    const own = item && !item.children && this.placed.get(item);
+    const neighbours = own ? [...item.producers, ...item.readers] : [];
+    const distant = neighbours.filter((node) => node.parent && node.parent !== item.parent);
+    const boxes = new Set(distant.map((node) => this.boxOf(node)).filter(Boolean));
+    const line = (box) => svg("path", { class: "trace", d: curveBetween(own, box) });
+    this.#traces.replaceChildren(...[...boxes].slice(0, MOST_TRACES).map(line));
+  }
+
+  #contents({ slots, arrows }, left, top) {
+    const isPresent = (slot) => this.isShown(slot.item ?? slot.port.far);
+    const drawn = arrows.filter(
+      ({ points, role, upper, lower }) =>
+        points.length && this.isRoleShown(role) && isPresent(upper) && isPresent(lower),
+    );
+    const used = new Set(drawn.flatMap((arrow) => [arrow.upper, arrow.lower]));
+    const shown = slots.filter((slot) => (slot.port ? used.has(slot) : isPresent(slot)));
+    const boxes = shown.map((slot) => this.#slot(slot, left + slot.x, top + slot.y));
+    const lines = drawn.map(arrowElement);
+    return [...boxes, svg("g", { transform: `translate(${left} ${top})` }, lines)];
+  }
+
+  #slot(slot, x, y) {
+    const { item, port, width, height, inside } = slot;
+    const box = { item, x, y, width, height };
+    const transform = `translate(${x - width / 2} ${y - height / 2})`;
+    if (port) {
+      const attributes = { class: `port ${port.role}`, transform, "data-far": port.far.id };
+      const text = svg("text", { x: width / 2, y: 12.5 }, port.title);
+      return svg("g", attributes, svg("rect", { width, height, rx: 9 }), text);
+    }
+    const parts = item.children ? blockParts(box, Boolean(inside)) : nodeParts(box);
+    const tooltip = svg("title", {}, [item.op, item.name].filter(Boolean).join("  "));
+    const attributes = { class: classesOf(item, inside), transform, "data-id": item.id };
+    box.element = svg("g", attributes, parts, this.#annotations(box, inside), tooltip);
+    this.placed.set(item, box);
+    if (!inside) {
+      this.#shaded.push(box);
+      return box.element;
+    }
+    return svg("g", {}, box.element, this.#contents(inside, x + slot.inset[0], y + slot.inset[1]));
+  }
+
+  #annotations({ item, width }, inside) {
+    const { total, format } = OVERLAYS[this.overlay];
+    const { totals } = item;
+    const note = (...parts) => svg("text", { class: "note", x: width - 4, y: -4 }, parts);
+    const fault = totals.nan ? "NaN" : totals.inf ? "∞" : "";
+    const marks = [fault && !inside && svg("text", { class: "fault", x: 2, y: -4 }, fault)];
+    if (total && totals[total]) marks.push(note(format(totals[total])));
+    if (this.overlay === "change" && item.children) {
+      const count = (change) =>
+        svg("tspan", { class: change, dx: 5 }, SIGNS[change] + formatCount(totals[change]));
+      marks.push(note(CHANGES.filter((change) => totals[change]).map(count)));
+    }
+    const counts = this.overlay === "values" && item.measured?.values?.[0]?.counts;
+    if (counts) {
+      const d = histogramPath(counts, 40, 14);
+      marks.push(svg("path", { class: "bars", d, transform: `translate(${width - 44} -15)` }));
+    }
+    return marks;
+  }
+
+  #shade() {
+    const { total } = OVERLAYS[this.overlay];
+    if (!total) return;
+    const amount = ({ item }) => item.totals[total] ?? 0;
+    const largest = this.#shaded.reduce((most, box) => Math.max(most, amount(box)), 0) || 1;
+    for (const box of this.#shaded) box.element.style.setProperty("--heat", amount(box) / largest);
+  }
+}
+
+// The one change that holds for all of a block, or "changed" for any mixture.
+function changeOf({ totals, members }) {
+  const whole = CHANGES.find((change) => totals[change] === members.length);
+  return whole ?? (CHANGES.some((change) => totals[change]) ? "changed" : undefined);
+}
+
+function classesOf(item, isOpen) {
+  const roles = ROLES.filter((role) => item.totals[role]);
+  return classes(
+    item.children ? "block" : "node",
+    `kind-${item.kind}`,
+    isOpen && "open",
+    item.role ?? (roles.length === 1 && roles[0]),
+    changeOf(item) && `is-${changeOf(item)}`,
+  );
+}
+
+function nodeParts({ item, width, height }) {
+  const rx = { op: 6, input: 14, output: 14 }[item.kind] ?? 1;
+  return [
+    svg("rect", { class: "shape", width, height, rx }),
+    svg("text", { class: "title", x: width / 2, y: item.detail ? 16 : 18.5 }, item.title),
+    item.detail && svg("text", { class: "detail", x: width / 2, y: 30 }, item.detail),
+  ];
+}
+
+function blockParts({ item, width, height }, isOpen) {
+  const sign = isOpen ? "M11 17h8" : "M11 17h8M15 13v8";
+  return [
+    svg("rect", { class: "shape", width, height, rx: 9 }),
+    svg(
+      "g",
+      { class: "toggle" },
+      svg("rect", { x: 6, y: 8, width: 18, height: 18, rx: 5 }),
+      svg("path", { d: sign }),
+    ),
+    svg("text", { class: "title", x: 30, y: 21.5 }, item.title),
+    !isOpen && svg("text", { class: "detail", x: 30, y: 35 }, item.detail),
+    !isOpen && roleBar(item.totals, width - 40),
+  ];
+}
+
+// How a block's nodes divide among the roles.
+function roleBar(totals, length) {
+  const roles = ROLES.filter((role) => totals[role]);
+  const count = roles.reduce((sum, role) => sum + totals[role], 0);
+  let end = 30;
+  return roles.map((role) => {
+    const width = (length * totals[role]) / count;
+    end += width;
+    return svg("rect", { class: `bars ${role}`, x: end - width, y: 41, width, height: 4 });
+  });
+}
+
+function arrowElement({ points, upward, role, saved, removed, label, labelAt, types = [] }) {
+  const route = upward ? points.toReversed() : points;
+  const text = label && labelAt && svg("text", { x: labelAt[0], y: labelAt[1] + 3 }, label);
+  return svg(
+    "g",
+    { class: classes("arrow", role, saved && "saved", removed && "is-removed") },
+    svg("path", { class: "line", d: roundedPath(route) }),
+    svg("path", { class: "head", d: arrowHead(route) }),
+    text,
+    svg("title", {}, types.join("\n")),
+  );
+}
+
+const coordinates = (point) => point.map((value) => value.toFixed(1)).join(" ");
+
+function toward(from, to, distance) {
+  const length = Math.hypot(to[0] - from[0], to[1] - from[1]) || 1;
+  const share = Math.min(0.5, distance / length);
+  return from.map((value, axis) => value + share * (to[axis] - value));
+}
+
+function roundedPath(points) {
+  const corners = points.slice(1, -1).map((corner, index) => {
+    const [entry, exit] = [points[index], points[index + 2]].map((p) => toward(corner, p, CORNER));
+    return `L${coordinates(entry)}Q${coordinates(corner)} ${coordinates(exit)}`;
+  });
+  return `M${coordinates(points[0])}${corners.join("")}L${coordinates(points.at(-1))}`;
+}
+
+function arrowHead(points) {
+  const [x, y] = points.at(-1);
+  const behind =
+    points.findLast((point) => Math.hypot(point[0] - x, point[1] - y) > 5) ?? points[0];
+  const angle = Math.atan2(behind[1] - y, behind[0] - x);
+  const barb = (turn) => [x + 8 * Math.cos(angle + turn), y + 8 * Math.sin(angle + turn)];
+  return `M${[[x, y], barb(0.4), barb(-0.4)].map(coordinates).join("L")}z`;
+}
+
+function curveBetween(a, b) {
+  const side = Math.sign(b.y - a.y) || 1;
+  const [start, end] = [a.y + (side * a.height) / 2, b.y - (side * b.height) / 2];
+  const middle = (start + end) / 2;
+  return `M${a.x} ${start}C${a.x} ${middle} ${b.x} ${middle} ${b.x} ${end}`;
+}

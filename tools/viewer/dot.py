@@ -1,0 +1,115 @@
+"""A scene in Graphviz's language, for `.dot` and `.svg` files."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Iterator
+
+from gradir.ir import Role
+from gradir.tools.viewer.blocks import Block, Item, build_blocks, first_opened
+from gradir.tools.viewer.captions import caption_of, printable
+from gradir.tools.viewer.layout import run_graphviz
+from gradir.tools.viewer.placement import Grouping
+from gradir.tools.viewer.scene import Change, Kind, Scene
+
+_PICTURE_BOXES = 200
+_COLOURS: dict[Role | Change, tuple[str, str]] = {
+    Role.FORWARD: ("#2f6fdb", "#e6eefb"),
+    Role.GRADIENT: ("#d9690a", "#fbeee2"),
+    Role.RECOMPUTE: ("#8b4fd6", "#f1eafa"),
+    Role.UPDATE: ("#0d8f83", "#e2f2f0"),
+    Change.ADDED: ("#1a8a3a", "#d5f2dc"),
+    Change.REMOVED: ("#d1242f", "#fbe0e1"),
+    Change.CHANGED: ("#a87900", "#fcf0c4"),
+}
+_NEUTRAL = ("#7b8594", "#f3f5f8")
+
+
+def render_dot(title: str, scene: Scene) -> str:
+    """Every node, with blocks as clusters."""
+    root = build_blocks(scene)
+    return _DotWriter(scene, root, set(root.blocks())).source(title)
+
+
+def render_svg(title: str, scene: Scene) -> str:
+    """As many levels of blocks are open as one picture can hold."""
+    root = build_blocks(scene)
+    source = _DotWriter(scene, root, set(first_opened(root, _PICTURE_BOXES))).source(title)
+    return run_graphviz(source, "svg").decode()
+
+
+class _DotWriter:
+    def __init__(self, scene: Scene, root: Block, opened: Collection[Block]) -> None:
+        self.scene, self.root, self.opened = scene, root, opened
+        self.names = {block: f"block{number}" for number, block in enumerate(root.blocks())}
+        self.shown_as: dict[int, str] = {}
+        self.is_comparison = any(vertex.change for vertex in scene.vertices)
+
+    def source(self, title: str) -> str:
+        lines = [
+            "digraph model {",
+            f"  graph [label={_quote(title)}, labelloc=t, fontname=Helvetica, fontsize=12,"
+            " nodesep=0.3, ranksep=0.35, pad=0.2, newrank=true]",
+            "  node [shape=box, fontname=Helvetica, fontsize=11, height=0.35]",
+            "  edge [fontname=Helvetica, fontsize=9, arrowsize=0.6]",
+            *self._contents(self.root, "  "),
+            *self._edges(),
+            "}\n",
+        ]
+        return "\n".join(lines)
+
+    def _contents(self, block: Block, indent: str) -> Iterator[str]:
+        for child in block.children:
+            if isinstance(child, Block) and child in self.opened:
+                style = "rounded,dashed" if child.grouping is Grouping.REGION else "rounded"
+                yield f"{indent}subgraph cluster_{self.names[child]} {{"
+                yield f'{indent}  label={_quote(child.label)}; labeljust=l; style="{style}"'
+                yield f'{indent}  color="{_NEUTRAL[0]}"'
+                yield from self._contents(child, indent + "  ")
+                yield f"{indent}}}"
+            else:
+                yield indent + self._box(child)
+
+    def _box(self, item: Item) -> str:
+        members = item.vertices() if isinstance(item, Block) else [item]
+        vertices = [self.scene.vertices[index] for index in members]
+        name = self.names[item] if isinstance(item, Block) else f"node{item}"
+        self.shown_as |= dict.fromkeys(members, name)
+        lines = [*caption_of(self.scene, item)]
+        if isinstance(item, Block):
+            changes = Counter(vertex.change for vertex in vertices if vertex.change)
+            lines.append(", ".join(f"{count} {change}" for change, count in changes.items()))
+            tooltip, style = item.label, "rounded,filled,bold"
+        else:
+            tooltip = "  ".join(filter(None, [vertices[0].name, vertices[0].source])) or lines[0]
+            style = "rounded,filled" if vertices[0].kind is Kind.OP else "filled"
+        marks = {vertex.change if self.is_comparison else vertex.role for vertex in vertices}
+        mark = marks.pop() if len(marks) == 1 else Change.CHANGED if self.is_comparison else None
+        outline, fill = _COLOURS[mark] if mark else _NEUTRAL
+        return (
+            f"{name} [label={_quote(*filter(None, lines))}, tooltip={_quote(tooltip)},"
+            f' style="{style}", color="{outline}", fillcolor="{fill}"]'
+        )
+
+    def _edges(self) -> Iterator[str]:
+        found: dict[tuple[str, str, Role, bool], dict[str, None]] = {}
+        for reader, vertex in enumerate(self.scene.vertices):
+            for operand in vertex.operands:
+                tail, head = self.shown_as.get(operand.vertex), self.shown_as[reader]
+                producer = self.scene.vertices[operand.vertex]
+                if tail is not None and tail != head:
+                    is_upward = producer.role is vertex.role is Role.GRADIENT
+                    types = found.setdefault((tail, head, producer.role, is_upward), {})
+                    if producer.kind is Kind.OP and vertex.kind is Kind.OP:
+                        types[self.scene.type_of(operand)] = None
+        for (tail, head, role, is_upward), types in found.items():
+            colour = (_NEUTRAL if self.is_comparison else _COLOURS[role])[0]
+            ends = f"{head} -> {tail} [dir=back, " if is_upward else f"{tail} -> {head} ["
+            label = _quote(*[f" {text}" for text in types][:3])
+            yield f'  {ends}label={label}, color="{colour}", fontcolor="#586270"]'
+
+
+def _quote(*lines: str) -> str:
+    """Graphviz reads backslash escapes and HTML entities even in a plain label."""
+    special = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
+    return '"' + "\\n".join(printable(line).translate(special) for line in lines) + '"'

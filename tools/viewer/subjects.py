@@ -1,0 +1,62 @@
+"""The things that can be viewed: a graph, or an ONNX file whether or not it can be imported."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from gradir import onnx
+from gradir.files import PathLike
+from gradir.ir import Graph, GraphError
+from gradir.ir.errors import GradirError
+from gradir.tools.viewer.from_graph import scene_of_graph
+from gradir.tools.viewer.from_onnx import scene_of_model
+from gradir.tools.viewer.scene import Scene
+
+
+@dataclass(frozen=True)
+class Subject:
+    name: str
+    graph: Graph | None
+    """None for a file that is shown as it stands."""
+    path: Path | None = None
+    problem: str = ""
+    """Why the file could not be imported."""
+
+    def scene(self) -> Scene:
+        if self.graph is not None:
+            return scene_of_graph(self.graph)
+        assert self.path is not None
+        return scene_of_model(onnx.read_model(self.path))
+
+    @property
+    def notes(self) -> list[str]:
+        note = f"{self.name} is drawn as it stands, since it cannot be imported: {self.problem}"
+        return [note] if self.problem else []
+
+    def require_graph(self, purpose: str) -> Graph:
+        if self.graph is None:
+            cause = self.problem or "it is shown raw"
+            raise GraphError(f"cannot {purpose} {self.name}: {cause}")
+        return self.graph
+
+
+def open_subject(model: Graph | PathLike, name: str = "graph", *, raw: bool) -> Subject:
+    """`name` is for a graph, which has none of its own."""
+    if isinstance(model, Graph):
+        return Subject(name, model)
+    if not isinstance(model, str | os.PathLike):
+        raise GraphError(
+            f"only a graph or an ONNX file's path can be viewed, not a {type(model).__name__}",
+            hint='write gr.Graph({"y": y})',
+        )
+    path = Path(model)
+    try:
+        return Subject(path.name, None if raw else onnx.load(path), path)
+    except GradirError as error:
+        onnx.read_model(path)  # a file that is not a model at all is an error
+        problem = (
+            error.cause.replace(f"{path.parent}{os.sep}", "") if path.parent.name else error.cause
+        )
+        return Subject(path.name, None, path, problem)

@@ -1,0 +1,133 @@
+"""`gr.view`, and the object that a notebook shows."""
+
+from __future__ import annotations
+
+import html
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from gradir.files import PathLike, write_atomically
+from gradir.ir import Graph, OptionError
+from gradir.ir.errors import FileError
+from gradir.passes.pipeline import fix_sizes
+from gradir.tools.viewer import story
+from gradir.tools.viewer.dot import render_dot, render_svg
+from gradir.tools.viewer.layout import require_graphviz
+from gradir.tools.viewer.page import Step, render_page
+from gradir.tools.viewer.subjects import Subject, open_subject
+
+_PICTURES = {".svg": render_svg, ".dot": render_dot, ".gv": render_dot}
+_PAGES = (".html", ".htm")
+
+
+class View:
+    """A graph that is ready to be looked at. A notebook shows it in place."""
+
+    def __init__(self, title: str, steps: list[Step], start: int) -> None:
+        self._title, self._steps, self._start = title, steps, start
+
+    @cached_property
+    def html(self) -> str:
+        """The whole page."""
+        return render_page(self._title, self._steps, self._start)
+
+    def save(self, path: PathLike) -> None:
+        """Write the page as `.html`, or the graph that it opens on as `.svg` or `.dot`."""
+        path, scene = Path(path), self._steps[self._start].scene
+        assert scene is not None
+        render = _picture_renderer(path)
+        text = render(self._title, scene) if render else self.html
+        write_atomically({path: text.encode()})
+
+    def _repr_html_(self) -> str:
+        return (
+            f'<iframe srcdoc="{html.escape(self.html)}" sandbox="allow-scripts allow-downloads"'
+            ' title="Graph" style="width: 100%; height: 680px; border: 1px solid #8884"></iframe>'
+        )
+
+    def __repr__(self) -> str:
+        return f"<View of {self._title}: save() writes it to a file>"
+
+
+def view(
+    model: Graph | PathLike,
+    path: PathLike | None = None,
+    *,
+    diff: Graph | PathLike | None = None,
+    inputs: Mapping[str, ArrayLike] | None = None,
+    passes: bool = True,
+    raw: bool = False,
+    **options: Any,
+) -> View:
+    """Draw a graph or an ONNX file, and write it to `path` (.html, .svg or .dot) if given.
+
+    The page steps through the passes of `gr.optimize(model, **options)`, unless `passes` is false.
+    With `diff`, it shows the changes from `model` to that graph or file instead. With `inputs`, the
+    graph is run, and the page has each node's time, live memory and values. `raw` shows a file's
+    own ONNX nodes, without importing it.
+    """
+    name = Path(path).stem if path else "graph"
+    subject = open_subject(model, name if diff is None else "before", raw=raw)
+    other = None if diff is None else open_subject(diff, "after", raw=raw)
+    return view_subjects(
+        subject, other, None if path is None else Path(path), inputs, passes, options
+    )
+
+
+def view_subjects(
+    subject: Subject,
+    other: Subject | None,
+    path: Path | None,
+    inputs: Mapping[str, ArrayLike] | None,
+    passes: bool,
+    options: Mapping[str, Any],
+) -> View:
+    """`view`, for a caller that has opened the models already."""
+    render = _picture_renderer(path) if path else None
+    if inputs is not None and (other or render):
+        place = "a comparison" if other else "a picture; write an .html page"
+        raise OptionError(f"measurements on inputs cannot be shown in {place}")
+    if render is not render_dot:
+        require_graphviz()  # before the work
+    sizes = options.get("sizes")
+    if other:
+        result = _comparison(subject, other, sizes)
+    elif inputs is not None:
+        steps = story.measured_steps(subject, inputs, options, passes=passes)
+        result = View(subject.name, steps, len(steps) - 1)
+    elif passes and subject.graph and not render:
+        result = View(subject.name, story.pipeline_steps(subject.graph, options), 0)
+    else:
+        subject = _sized(subject, sizes)
+        result = View(subject.name, [Step(subject.name, subject.scene(), subject.notes)], 0)
+    if path:
+        result.save(path)
+    return result
+
+
+def _comparison(before: Subject, after: Subject, sizes: Mapping[str, int] | None) -> View:
+    if before.path and after.path and None in (before.graph, after.graph):
+        before, after = replace(before, graph=None), replace(after, graph=None)  # like with like
+    steps = story.comparison_steps(_sized(before, sizes), _sized(after, sizes))
+    return View(f"{before.name} → {after.name}", steps, 1)
+
+
+def _sized(subject: Subject, sizes: Mapping[str, int] | None) -> Subject:
+    if not sizes:
+        return subject
+    return replace(subject, graph=fix_sizes(subject.require_graph("fix the sizes of"), sizes))
+
+
+def _picture_renderer(path: Path) -> Callable[..., str] | None:
+    """None for a page."""
+    suffix = path.suffix.lower()
+    if suffix not in _PICTURES and suffix not in _PAGES:
+        raise FileError(
+            f"cannot write a view to {path}", hint="end its name in .html, .svg or .dot"
+        )
+    return _PICTURES.get(suffix)
