@@ -83,7 +83,7 @@ def element_type(code: int, label: str) -> DType:
     """NumPy's type for one of ONNX's."""
     if code not in _DTYPES:
         known = code in TensorProto.DataType.values()
-        name = TensorProto.DataType.Name(code).lower() if known else f"number {code}"  # type: ignore[arg-type]
+        name = TensorProto.DataType.Name(code).lower() if known else f"number {code}"
         raise FileError(
             f"{label} has the element type {name}, which gradir does not support",
             hint="tensors hold booleans, integers of 8 to 64 bits, or float16, float32 or float64",

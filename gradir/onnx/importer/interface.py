@@ -44,7 +44,7 @@ def declared_state(model: ModelProto) -> dict[str, Kind] | None:
     if conventions.FORMAT_KEY not in properties:
         return None
     _check_format(properties[conventions.FORMAT_KEY], "the model")
-    kinds = {}
+    kinds: dict[str, Kind] = {}
     for key, kind in (
         (conventions.PARAMETERS_KEY, Kind.PARAMETER),
         (conventions.STATE_KEY, Kind.STATE),

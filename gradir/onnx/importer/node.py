@@ -102,7 +102,7 @@ class OnnxNode:
         values = values if isinstance(values, list) else [values]
         if not all(isinstance(value, int) for value in values):
             raise UntranslatableError(f"its {what} must be constant")
-        return values
+        return list(map(int, values))
 
     def call(self, body: GraphProto, inputs: Sequence[Value]) -> list[Value]:
         """Build a subgraph of this node on `inputs`."""

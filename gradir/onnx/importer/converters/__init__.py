@@ -12,7 +12,9 @@ from gradir.onnx.importer.converters import (  # noqa: F401
     recurrent,
     reductions,
     resize,
+    sampling,
     sequences,
     shapes,
+    signal,
     slicing,
 )

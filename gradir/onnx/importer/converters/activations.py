@@ -29,7 +29,7 @@ def _elu(node: OnnxNode, x: Tensor) -> Tensor:
 
 @imports("Selu")
 def _selu(node: OnnxNode, x: Tensor) -> Tensor:
-    return nonlinear.elu(x, node["alpha"]) * node["gamma"]
+    return nonlinear.elu(x, node["alpha"]) * float(node["gamma"])
 
 
 @imports("Softplus")

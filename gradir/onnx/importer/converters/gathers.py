@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from onnx import parser
+
 from gradir import ops
-from gradir.ir import INT64, Shape, Tensor, product
+from gradir.ir import BOOL, INT64, Shape, Tensor, product
 from gradir.ir.types import normalize_axis
 from gradir.onnx.importer.matching import assume_sizes
 from gradir.onnx.importer.node import OnnxNode
@@ -11,6 +13,8 @@ from gradir.onnx.importer.table import UntranslatableError, imports
 from gradir.ops.gather import ScatterAdd, TakeAlongAxis, as_indices
 from gradir.ops.scatter import overwrite, scatter_max
 from gradir.ops.slicing import pad_or_crop, replace_at, slice_axis
+
+_NONZERO = parser.parse_graph("indices (mask) => (found) { found = NonZero(mask) }")
 
 
 @imports("Gather")
@@ -41,6 +45,16 @@ def _gather_nd(node: OnnxNode, x: Tensor, indices: Tensor) -> Tensor:
         firsts = ops.arange(product(batch)) * product(indexed)
         rows = rows + firsts.reshape(batch + (1,) * (rows.ndim - shared))
     return ops.take(x.reshape(product(x.shape[:end]), *x.shape[end:]), rows, 0)
+
+
+@imports("Compress")
+def _compress(node: OnnxNode, x: Tensor, condition: Tensor) -> Tensor:
+    fixed = node.tracked(condition)
+    if fixed is not None and fixed.dtype == BOOL:
+        return ops.take(x, fixed.nonzero()[0], node.get("axis"))
+    # Only finding the indices is opaque, so that the gradient still reaches x.
+    (indices,) = node.call(_NONZERO, [condition])
+    return ops.take(x, indices[0], node.get("axis"))
 
 
 @imports("ScatterElements", "Scatter")

@@ -4,10 +4,18 @@ from __future__ import annotations
 
 from gradir import ops
 from gradir.ir import Shape, Tensor
-from gradir.onnx.importer.matching import broadcast_shape, broadcastable, equate_axes, stretch_like
+from gradir.onnx.importer.matching import (
+    assume_sizes,
+    broadcast_shape,
+    broadcastable,
+    equate_axes,
+    simplest,
+    stretch_like,
+)
 from gradir.onnx.importer.node import OnnxNode
 from gradir.onnx.importer.table import imports
 from gradir.ops.contraction import axis_labels
+from gradir.ops.determinant import Det
 from gradir.ops.products import MatMul
 
 
@@ -45,3 +53,8 @@ def _einsum(node: OnnxNode, *operands: Tensor) -> Tensor:
             sizes[name] = broadcast_shape(sizes.get(name, ()), (size,))
     shapes = [tuple(sizes[name][0] for name in names) for names in labels]
     return ops.einsum(node["equation"], *map(stretch_like, operands, shapes))
+
+
+@imports("Det")
+def _det(node: OnnxNode, x: Tensor) -> Tensor:
+    return Det()(assume_sizes(x, dict.fromkeys([-2, -1], simplest(x.shape[-2:]))))

@@ -66,7 +66,7 @@ def _arg_extremum(node: OnnxNode, x: Tensor) -> Tensor:
     axis, keepdims = node["axis"], bool(node["keepdims"])
     x = x.astype("int64") if x.dtype.kind == "u" else x
     if node.get("select_last_index"):
-        return (x.shape[axis] - 1) - find(ops.flip(x, axis), axis, keepdims=keepdims)
+        return ops.subtract(x.shape[axis] - 1, find(ops.flip(x, axis), axis, keepdims=keepdims))
     return find(x, axis, keepdims=keepdims)
 
 

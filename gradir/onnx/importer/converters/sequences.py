@@ -7,7 +7,7 @@ from gradir.ir import Symbolic, Tensor
 from gradir.ir.types import normalize_axis
 from gradir.onnx import limits
 from gradir.onnx.importer.converters.slicing import join
-from gradir.onnx.importer.node import OnnxNode
+from gradir.onnx.importer.node import OnnxNode, Value
 from gradir.onnx.importer.table import UntranslatableError, imports
 from gradir.ops.slicing import split_by_sizes
 
@@ -45,7 +45,7 @@ def _erase(node: OnnxNode, items: Tensors, position: Tensor | None = None) -> Te
 
 
 @imports("SequenceMap")
-def _map(node: OnnxNode, first: Tensors, *others: Tensors | Tensor) -> tuple[Tensors, ...]:
+def _map(node: OnnxNode, first: Tensors, *others: Tensors | Tensor) -> tuple[list[Value], ...]:
     columns = [x if isinstance(x, list) else [x] * len(first) for x in (first, *others)]
     rows = [node.call(node["body"], row) for row in zip(*columns, strict=True)]
     return tuple([row[index] for row in rows] for index in range(len(node.proto.output)))
