@@ -103,12 +103,13 @@ def check_gradient(case, graph, folder):
     """
     rng = np.random.default_rng(0)
     floats = [name for name, x in case.feeds.items() if x.dtype.kind == "f" and x.size]
-    ys = {name: y for name, y in graph.outputs.items() if y.type.is_float and y.type.is_static}
+    ys = {name: y for name, y in graph.outputs.items() if y.type.is_float}
     feeds = case.feeds | {name: _jittered(case.feeds[name], rng) for name in floats}
-    weights = {name: rng.normal(size=y.shape) for name, y in ys.items()}
+    shapes = {name: y.shape for name, y in zip(graph.outputs, case.expected, strict=True)}
+    weights = {name: rng.normal(size=shapes[name]) for name in ys}
     if not (floats and ys):
         return "none"
-    total = sum(gr.sum(y * weights[name]) for name, y in ys.items())
+    total = sum(gr.sum(y.reshape(shapes[name]) * weights[name]) for name, y in ys.items())
     try:
         found = gr.gradients(total, [graph.inputs[name] for name in floats], unconnected="zero")
     except gr.GradientError:
@@ -119,7 +120,7 @@ def check_gradient(case, graph, folder):
     original = open_in_onnxruntime(case.model)
 
     def terms(name, value):
-        results = original.run(list(ys), feeds | {name: value.astype("float32")})
+        results = original.run(list(ys), feeds | {name: np.asarray(value, "float32")})
         return np.concatenate(
             [(y * w).ravel() for y, w in zip(results, weights.values(), strict=True)]
         )
@@ -149,9 +150,10 @@ def _compare(name, x, gradient, terms, rng):
     for step in 10 ** np.arange(0, -4.5, -0.5):
         change = (terms(name, x + step * direction) - terms(name, x - step * direction)).sum()
         errors.append(abs(change / (2 * step) - predicted))
-    if not np.nanmin(errors) <= 5e-3 * scale + 1e-6:
-        return "differs"
-    return "matches" if scale > 1e-3 else "none"
+    error = np.nan_to_num(errors, nan=np.inf).min()
+    if scale < 1e-3:  # zero, or saturated so far that differences in float32 say little
+        return "none" if error < 1e-4 else "differs"
+    return "matches" if error <= 5e-3 * scale else "differs"
 
 
 def _is_candidate(case):
@@ -199,9 +201,8 @@ def main(words):
             counts[outcome] += 1
             verdicts.setdefault(case.op_type, Counter())[verdict] += 1
             if outcome not in ("right", "opaque") or verdict == "differs":
-                print(
-                    f"{case.name}: {outcome}, gradient {verdict}: {str(detail)[:250] if isinstance(detail, Exception) else ''}"
-                )
+                cause = str(detail)[:300] if isinstance(detail, Exception) else ""
+                print(f"{case.name}: {outcome}, gradient {verdict}. {cause}")
     total = counts.total()
     print(f"\nonnx {onnx.__version__}: {total} cases")
     for outcome in ("right", "opaque", "refused", "wrong", "crashed"):

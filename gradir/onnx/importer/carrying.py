@@ -10,7 +10,6 @@ import onnx
 from onnx import ModelProto, NodeProto, ValueInfoProto, helper, inliner, numpy_helper
 
 from gradir.ir import Dim, Symbolic, Tensor, TensorType
-from gradir.ir.dims import data_dependent_dim
 from gradir.ir.errors import FileError
 from gradir.onnx import conventions
 from gradir.onnx.importer.functions import opsets_of
@@ -117,8 +116,7 @@ def _result_types(
             if dim.HasField("dim_value") and dim.dim_value >= 0:
                 shape.append(dim.dim_value)
             else:
-                fresh = f"{model.graph.name.lower()}_size_{next(frame.source.numbers)}"
-                shape.append(known.get(dim.dim_param) or data_dependent_dim(fresh))
+                shape.append(known.get(dim.dim_param) or frame.source.new_size(model.graph.name))
         types.append(TensorType(element_type(ranked[0].elem_type, "its result"), tuple(shape)))
         inferred.CopyFrom(value_info(inferred.name, types[-1]))
     try:

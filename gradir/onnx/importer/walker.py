@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -12,7 +11,8 @@ from typing import Any
 
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, checker, defs
 
-from gradir.ir import Constant, Origin, Tensor, derived_from
+from gradir.ir import Constant, Origin, Symbolic, Tensor, derived_from
+from gradir.ir.dims import data_dependent_dim
 from gradir.ir.errors import FileError, GradirError
 from gradir.onnx.importer import functions
 from gradir.onnx.importer.carrying import carry
@@ -40,7 +40,13 @@ class Source:
     functions: Mapping[FunctionKey, FunctionProto]
     batch_norm: str
     tracker: Tracker = field(default_factory=Tracker)
-    numbers: Iterator[int] = field(default_factory=itertools.count)
+    fresh_sizes: list[Symbolic] = field(default_factory=list)
+
+    def new_size(self, op_type: str) -> Symbolic:
+        """A size that only running an op will tell."""
+        name = f"{op_type.lower()}_size_{len(self.fresh_sizes)}"
+        self.fresh_sizes.append(data_dependent_dim(name))
+        return self.fresh_sizes[-1]
 
 
 @dataclass

@@ -84,7 +84,7 @@ def _scan_sequences(
     xs = [x if bool(b) == reverse else ops.flip(x, 0) for x, b in zip(xs, backwards, strict=True)]
 
     def step(carry: Tensors, elements: Tensors) -> tuple[Tensors, Tensors]:
-        results = _tensors(node.call(node["body"], [*carry, *elements]))
+        results = _step_results(node, [*carry, *elements])
         return _as_carry(results[:carried], carry), results[carried:]
 
     last, ys = ops.scan(step, list(operands[:carried]), _same_length(xs), reverse=reverse)
@@ -107,12 +107,21 @@ def _loop(
     (steps,) = node.dims(count, "trip count")
 
     def step(carry: Tensors, index: Tensor) -> tuple[Tensors, Tensors]:
-        going_on, *results = _tensors(node.call(node["body"], [index, ops.constant(True), *carry]))
+        going_on, *results = _step_results(node, [index, ops.constant(True), *carry])
         require_true(None if condition is None else going_on)
         return _as_carry(results[: len(carry)], carry), results[len(carry) :]
 
     last, ys = ops.scan(step, _tensors(initial), ops.arange(max_dim(steps, 0)))
     return (*last, *ys)
+
+
+def _step_results(node: OnnxNode, inputs: Tensors) -> Tensors:
+    fresh = node.frame.source.fresh_sizes
+    before = len(fresh)
+    results = _tensors(node.call(node["body"], inputs))
+    if len(fresh) > before:
+        raise UntranslatableError("its body has sizes that depend on data")
+    return results
 
 
 def _tensors(values: Sequence[Value]) -> Tensors:

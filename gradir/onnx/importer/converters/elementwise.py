@@ -14,10 +14,11 @@ from gradir.onnx.importer.node import OnnxNode, Value
 from gradir.onnx.importer.table import imports
 from gradir.onnx.reading import element_type
 from gradir.ops import trigonometry
-from gradir.ops.activation import Relu
+from gradir.ops.activation import Relu, Softmax
 from gradir.ops.arithmetic import Div
 from gradir.ops.fence import restore_fence
 from gradir.ops.remainder import Remainder
+from gradir.ops.shape import with_rank
 
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "Abs": ops.abs,
@@ -58,7 +59,6 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "Sub": lambda a, b: restore_fence(a - b),
     "Tan": trigonometry.Tan(),
     "Tanh": ops.tanh,
-    "Where": ops.where,
     "Xor": lambda a, b: restore_fence(a ^ b),
 }
 _VARIADIC = {"Max": ops.maximum, "Min": ops.minimum, "Sum": ops.add, "Mean": ops.add}
@@ -73,6 +73,24 @@ def _function(node: OnnxNode, *operands: Tensor) -> Tensor:
 def _variadic(node: OnnxNode, *operands: Tensor) -> Tensor:
     result = reduce(_VARIADIC[node.op_type], broadcastable(*operands))
     return result / len(operands) if node.op_type == "Mean" else result
+
+
+@imports("Where")
+def _where(node: OnnxNode, *operands: Tensor) -> Tensor:
+    condition, a, b = broadcastable(*operands)
+    match b:
+        # Attention blanks the rows that are masked throughout. Their softmax is NaN, and would
+        # make the gradient so. A softmax with a name must stay: its gradient may be asked for.
+        case Tensor(Softmax(axis) as softmax, [x], name=None) if _selects_rows(condition, x, axis):
+            b = softmax(ops.where(condition, 0, x))
+    return ops.where(condition, a, b)
+
+
+def _selects_rows(condition: Tensor, x: Tensor, axis: int) -> bool:
+    if condition.ndim > x.ndim:
+        return False
+    shape = with_rank(condition, x.ndim).shape
+    return shape[axis] == 1 and all(n in (1, m) for n, m in zip(shape, x.shape, strict=True))
 
 
 @imports("Identity")

@@ -32,6 +32,10 @@ def _extremum(x: Tensor, axes: Axes, greatest: bool) -> Tensor:
     return (ops.max if greatest else ops.min)(x, axes, keepdims=True)
 
 
+def _log_sum_exp(x: Tensor, axes: Axes) -> Tensor:
+    return ops.log(_sum(x, axes)) if x.size == 0 else ops.logsumexp(x, axes, keepdims=True)
+
+
 _EXACT: dict[str, Callable[[Tensor, Axes], Tensor]] = {
     "ReduceL1": lambda x, axes: _sum(abs(x), axes),
     "ReduceMax": lambda x, axes: _extremum(x, axes, greatest=True),
@@ -43,7 +47,7 @@ _EXACT: dict[str, Callable[[Tensor, Axes], Tensor]] = {
 _ROUNDED: dict[str, Callable[[Tensor, Axes], Tensor]] = {
     "ReduceL2": lambda x, axes: ops.norm(x, 2, axes, keepdims=True),
     "ReduceLogSum": lambda x, axes: ops.log(_sum(x, axes)),
-    "ReduceLogSumExp": lambda x, axes: ops.logsumexp(x, axes, keepdims=True),
+    "ReduceLogSumExp": _log_sum_exp,
     "ReduceMean": lambda x, axes: ops.mean(x, axes, keepdims=True),
 }
 
