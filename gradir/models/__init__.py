@@ -3,9 +3,12 @@
 from gradir.models.dilated import DenseDilatedStack
 from gradir.models.resnet import ResNet, ResNet18, ResNet20
 from gradir.models.revnet import RevNet, RevNet38, RevNet110, RevNet164
+from gradir.models.segnet import SegNetBasic
+from gradir.models.ssd import SSD300
 from gradir.models.transformer import TransformerEncoder
 
 __all__ = [
+    "SSD300",
     "DenseDilatedStack",
     "ResNet",
     "ResNet18",
@@ -14,5 +17,6 @@ __all__ = [
     "RevNet38",
     "RevNet110",
     "RevNet164",
+    "SegNetBasic",
     "TransformerEncoder",
 ]
