@@ -14,6 +14,14 @@ from gradir.release import release
 from gradir.tools.commands.printing import printable
 
 COMMANDS = [
+    "grad",
+    "train-step",
+    "train",
+    "optimize",
+    "run",
+    "inspect",
+    "check",
+    "ops",
     "doctor",
 ]
 _BAD_INPUT, _INTERRUPTED, _PIPE_CLOSED = 1, 130, 141  # argparse exits with 2 on bad usage

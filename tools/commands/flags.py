@@ -9,7 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from gradir.ir import OptionError, Target
+from gradir.passes.memory.modes import parse_memory
 from gradir.passes.pipeline import ATROUS_MODES
+from gradir.passes.precision import PRECISIONS
+from gradir.passes.precision.options import as_loss_scale
 
 
 def add_model(parser: ArgumentParser) -> None:
@@ -32,7 +35,12 @@ def add_sizes(parser: ArgumentParser) -> None:
 
 def add_device(parser: ArgumentParser) -> None:
     help = "auto, cpu, cuda or cuda:N (default: this machine's)"
-    parser.add_argument("--device", type=_device, default="auto", help=help)
+    parser.add_argument(
+        "--device",
+        type=_checked(lambda text: text == "auto" or Target.parse(text)),
+        default="auto",
+        help=help,
+    )
 
 
 def add_threads(parser: ArgumentParser) -> None:
@@ -51,6 +59,28 @@ def add_optimization(parser: ArgumentParser) -> None:
 def optimization(args: Namespace) -> dict[str, Any]:
     """What `add_optimization`'s flags say, as arguments of `gr.optimize` and `gr.compile`."""
     return {"device": args.device, "atrous": args.atrous, "sizes": dict(args.size)}
+
+
+def add_precision(parser: ArgumentParser) -> None:
+    help = "float16 computes in half precision and keeps float32 weights (default: float32)"
+    parser.add_argument("--precision", choices=PRECISIONS, default="float32", help=help)
+    parser.add_argument(
+        "--loss-scale",
+        type=_checked(lambda text: as_loss_scale(text, has_float16=True)),
+        default="auto",
+        metavar="none|NUMBER|dynamic|adaptive",
+        help="keeps float16 gradients in range (default: adaptive for float16, else none)",
+    )
+
+
+def add_memory(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--memory",
+        type=_checked(parse_memory),
+        default="store",
+        metavar="store|reversible|checkpoint|SIZE",
+        help="keep activations (the default), invert or recompute them, or stay within e.g. 512MiB",
+    )
 
 
 def at_least(least: int) -> Callable[[str], int]:
@@ -77,8 +107,14 @@ def _size(text: str) -> tuple[str, int]:
     return name, int(size)
 
 
-def _device(text: str) -> str:
-    try:
-        return text if text == "auto" else str(Target.parse(text))
-    except OptionError as error:
-        raise ArgumentTypeError(str(error)) from None
+def _checked(check: Callable[[str], object]) -> Callable[[str], str]:
+    """Keep a flag's text, but call it bad usage if the library would refuse it."""
+
+    def checked(text: str) -> str:
+        try:
+            check(text)
+        except OptionError as error:
+            raise ArgumentTypeError(error.cause) from None
+        return text
+
+    return checked

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import os
+from argparse import Namespace
 from collections.abc import Iterable
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from gradir import onnx
+import gradir as gr
 from gradir.files import require_writable
 from gradir.ir import Graph, GraphError
 from gradir.ir.errors import FileError
 from gradir.onnx import conventions
+from gradir.onnx.reading import external_files, read_model
 from gradir.runtime.arrays import read_safetensors
-from gradir.runtime.devices import choose_target, load_problem
+from gradir.runtime.devices import load_problem
+from gradir.tools.commands import flags
+from gradir.tools.commands.printing import say
 
 
 def require_output(path: Path, inputs: Iterable[Path]) -> None:
@@ -24,26 +28,40 @@ def require_output(path: Path, inputs: Iterable[Path]) -> None:
             raise FileError(f"writing {path} would overwrite an input", hint="choose another -o")
 
 
+def model_files(model: Path) -> list[Path]:
+    """The model, and what may lie beside it: a step's state, and external weights."""
+    return [model, conventions.state_path(model), *external_files(read_model(model), model.parent)]
+
+
 def require_model_output(path: Path, inputs: Iterable[Path]) -> None:
     require_output(path, inputs)
     if path.suffix.lower() != ".onnx":  # which also keeps it off an input's weights and state
         raise FileError(f"cannot write a model to {path}", hint="end its name in .onnx")
 
 
-def write_model(graph: Graph, path: Path, device: str) -> list[Path]:
-    """Save `graph`, and return the files that hold it, the model's first."""
+def write_optimized(graph: Graph, args: Namespace, report: gr.Report | None = None) -> Graph:
+    """Optimise `graph` as the flags say, and write it to -o."""
+    graph = gr.optimize(graph, report=report, **flags.optimization(args))
+    write_model(graph, args)
+    return graph
+
+
+def write_model(graph: Graph, args: Namespace) -> None:
+    path: Path = args.output
     if graph.updates:
         _require_own_state(conventions.state_path(path))
-    target = choose_target(device)
     with TemporaryDirectory(prefix=".gradir-", dir=path.parent) as folder:
         draft = Path(folder, path.name)
-        onnx.save(graph, draft, target)
+        gr.save(graph, draft, device=args.device)
         if problem := load_problem(draft):
             raise GraphError(f"{path} was not written, as onnxruntime cannot load it: {problem}")
         companions = sorted(set(Path(folder).iterdir()) - {draft})
+        for weights in (path.with_name(file.name) for file in companions):
+            if weights.exists():
+                require_output(weights, model_files(args.model))
         for file in [*companions, draft]:
             os.replace(file, path.with_name(file.name))
-    return [path, *(path.with_name(file.name) for file in companions)]
+    say(f"wrote {' and '.join(str(path.with_name(file.name)) for file in [draft, *companions])}")
 
 
 def _require_own_state(path: Path) -> None:

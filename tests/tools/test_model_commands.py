@@ -1,0 +1,153 @@
+"""grad, optimize, run, inspect, check and ops."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+from gradir.ir import registry
+from gradir.ops.transcendental import Tanh
+from gradir.runtime.arrays import read_arrays
+from gradir.tools.commands import writing
+from tests.support.onnx_files import W1, W2, X, interface, run_file, save_mlp, save_model
+
+HIDDEN = np.tanh(X @ W1)
+
+
+@pytest.fixture(autouse=True)
+def model(gradir):
+    save_mlp("m.onnx")
+
+
+def test_grad_adds_gradients_by_inputs_weights_and_inner_tensors(gradir):
+    assert "w2_grad" in gradir("grad m.onnx -o g.onnx --wrt x w? --wrt hidden").out
+    onnx.checker.check_model("g.onnx", full_check=True)
+    found = run_file("g.onnx", x=X)
+    dhidden = np.ones((30, 3)) @ W2.T
+    dproduct = dhidden * (1 - HIDDEN**2)
+    expected = {
+        "y": HIDDEN @ W2,
+        "x_grad": dproduct @ W1.T,
+        "w1_grad": X.T @ dproduct,
+        "w2_grad": HIDDEN.T @ np.ones((30, 3)),
+        "hidden_grad": dhidden,
+    }
+    assert list(found) == list(expected)
+    for name, value in expected.items():
+        np.testing.assert_allclose(found[name], value, atol=1e-4)
+    assert sorted(os.listdir()) == ["g.onnx", "m.onnx"]
+
+
+@pytest.mark.parametrize("precision, tolerance", [("float32", 1e-5), ("float16", 2e-2)])
+def test_grad_takes_a_cotangent_a_suffix_and_sizes(gradir, precision, tolerance):
+    flags = f"--of logits --cotangent --suffix _d --size N=30 --precision {precision}"
+    gradir(f"grad m.onnx -o g.onnx --wrt w2 {flags}")
+    found = run_file("g.onnx", x=X, logits_d=X[:, :3].copy())["w2_d"]
+    np.testing.assert_allclose(found, HIDDEN.T @ X[:, :3], atol=tolerance)
+    assert interface("g.onnx")[0][0][1].tensor_type.shape.dim[0].dim_value == 30
+
+
+@pytest.mark.parametrize(
+    "flags, status, message",
+    [
+        ("-o g.onnx --wrt hiden", 1, "did you mean 'hidden'"),
+        ("-o g.onnx --wrt x --of logit", 1, "did you mean 'logits'"),
+        ("-o g.onnx --wrt w2 --of hidden", 1, "does not depend on"),
+        ("-o g.onnx --wrt x --size batch=3", 1, "no input has a size named 'batch'"),
+        ("-o m.onnx --wrt x", 1, "would overwrite an input"),
+        ("-o link.onnx --wrt x", 1, "would overwrite an input"),
+        ("-o m.onnx.data --wrt x", 1, "end its name in .onnx"),
+        ("-o nowhere/g.onnx --wrt x", 1, "there is no folder"),
+        ("-o . --wrt x", 1, "it is a folder"),
+        ("-o g.onnx", 2, "--wrt"),
+        ("-o g.onnx --wrt x --size N", 2, "batch=32"),
+        ("-o g.onnx --wrt x --device gpu", 2, "'cuda'"),
+        ("-o g.onnx --wrt x --loss-scale big", 2, "loss scale"),
+    ],
+)
+def test_grad_refuses_with_the_cause(gradir, flags, status, message):
+    Path("link.onnx").symlink_to("m.onnx")
+    assert message in gradir.refuses(f"grad m.onnx {flags}", status)
+
+
+def test_several_outputs_need_of(gradir):
+    save_model("m.onnx", "(float[2] x) => (float[2] a, float[2] b) { a = Exp(x) b = Sin(x) }")
+    assert "2 float outputs: 'a', 'b'" in gradir.refuses("grad m.onnx -o g.onnx --wrt x")
+    assert "all 1 gradients are right" in gradir("check m.onnx").out
+
+
+def test_a_model_that_onnxruntime_refuses_does_not_replace_the_old_file(gradir, monkeypatch):
+    Path("o.onnx").write_text("the last result")
+    monkeypatch.setattr(writing.gr, "save", lambda graph, path, device: path.write_text("broken"))
+    assert "onnxruntime cannot load it" in gradir.refuses("optimize m.onnx -o o.onnx")
+
+
+@pytest.mark.parametrize("content", [None, b"", b"not a model"])
+@pytest.mark.parametrize(
+    "line", ["grad -o g.onnx --wrt x", "optimize -o o.onnx", "run", "inspect", "check"]
+)
+def test_an_unreadable_model_is_one_message(gradir, line, content):
+    if content is not None:
+        Path("bad.onnx").write_bytes(content)
+    assert "bad.onnx" in gradir.refuses(f"{line.split()[0]} bad.onnx {line.partition(' ')[2]}")
+
+
+def test_optimize_keeps_the_interface_and_the_values(gradir):
+    assert "simplify" in gradir("optimize m.onnx -o o.onnx --device cuda").out
+    assert interface("o.onnx") == interface("m.onnx")
+    np.testing.assert_allclose(run_file("o.onnx", x=X)["y"], HIDDEN @ W2, atol=1e-5)
+
+
+@pytest.mark.parametrize("suffix", ["npz", "npy", "safetensors"])
+def test_run_saves_the_outputs(gradir, suffix):
+    np.save("in.npy", X.astype(np.float64))
+    assert "f32[30, 3]" in gradir(f"run m.onnx --data in.npy -o out.{suffix}").out
+    (y,) = read_arrays(f"out.{suffix}").values()
+    np.testing.assert_allclose(y, HIDDEN @ W2, atol=1e-5)
+    assert "overwrite an input" in gradir.refuses("run m.onnx --data x=in.npy -o in.npy")
+
+
+def test_run_without_data_says_that_the_inputs_are_random(gradir):
+    output = gradir("run m.onnx --size N=7").out
+    assert "random inputs" in output and "f32[7, 3]" in output
+
+
+def test_inspect_describes_the_model(gradir):
+    output = " ".join(gradir("inspect m.onnx --size N=2 --tensors").out.split())
+    for part in ["x f32[N, 4]", "w2 f32[5, 3]", "hidden f32[N, 5] Tanh", "35 numbers in 2"]:
+        assert part in output
+    assert f"FLOPs {2 * (2 * 4 * 5 + 5 + 2 * 5 * 3)} at N=2" in output
+    assert "nothing blocks" in output
+
+
+def test_inspect_names_what_blocks_a_gradient(gradir):
+    save_model("m.onnx", "(float[3, 3] x) => (float y) { y = Det(x) }")
+    assert "Det" in gradir("inspect m.onnx").out.partition("gradients")[2]
+
+
+def test_names_from_a_file_cannot_steer_the_terminal(gradir):
+    model = onnx.load("m.onnx")
+    model.graph.input[0].name = model.graph.node[0].input[0] = "[red]\x1b[2J"
+    onnx.save(model, "m.onnx")
+    assert "[red]\\x1b[2J" in gradir("inspect m.onnx").out
+
+
+def test_check_passes_right_gradients_and_catches_a_wrong_rule(gradir, monkeypatch):
+    assert "all 3 gradients are right" in gradir("check m.onnx").out
+    wrong = registry.GradientRule(lambda op, g, y, x: (g * (1 - y),), takes_wanted=False)
+    monkeypatch.setitem(registry._rules, Tanh, wrong)
+    assert "2 of 3 gradients are off" in gradir.refuses("check m.onnx")
+
+
+def test_check_catches_a_wrong_lowering(gradir, monkeypatch):
+    monkeypatch.setattr(Tanh, "to_onnx", lambda op, emit, x: emit.node("Sin", x))
+    assert "1 of 1 gradients are off" in gradir.refuses("check m.onnx --wrt w1")
+
+
+def test_ops_lists_the_registries(gradir):
+    translated, _, rest = gradir("ops").out.partition("ONNX ops that are expanded")
+    carried, _, own = rest.partition("gradir ops")
+    assert {"Conv", "LSTM"} <= set(translated.split()) and "NonMaxSuppression" in carried
+    assert "ConvFilterGradient" in own

@@ -1,0 +1,97 @@
+"""Check a model's gradients against finite differences, and onnxruntime's against float64."""
+
+from __future__ import annotations
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+import gradir as gr
+from gradir.ir import Array, evaluate, upstream
+from gradir.ir.binding import bind
+from gradir.passes.differentiation import select_names
+from gradir.runtime.reference import in_float64, with_observed_sizes
+from gradir.tools.commands import flags
+from gradir.tools.commands.data import add_data, read_feeds
+from gradir.tools.commands.printing import print_table, say
+
+_SAMPLED_PARAMETERS = 6
+_COMPILED_TOLERANCE = 1e-2  # float32 rounding moves a few inputs of a relu across its kink
+_NEGLIGIBLE = 1e-3  # of the largest gradient: a bias before a normalisation has only noise
+
+
+def configure(parser: ArgumentParser) -> None:
+    flags.add_model(parser)
+    help = "the tensors to check by (default: the float inputs, and parameters from all depths)"
+    flags.add_list(parser, "--wrt", metavar="NAME", help=help)
+    parser.add_argument("--of", metavar="NAME", help="the tensor (default: each float output)")
+    help = "the largest relative error against finite differences (default: 1e-4)"
+    parser.add_argument("--tolerance", type=flags.positive, metavar="ERROR", help=help)
+    add_data(parser, required=False)
+    flags.add_optimization(parser)
+
+
+def run(args: Namespace) -> None:
+    graph = gr.load(args.model)
+    feeds = read_feeds(graph, args)
+    floats = {name: y for name, y in graph.outputs.items() if y.type.is_float}
+    if not (args.of or floats):
+        raise gr.GraphError("the model has no float output", hint="name a tensor with --of")
+    ys = [graph.tensor(args.of)] if args.of else list(floats.values())
+    y = ys[0] if len(ys) == 1 else gr.concatenate([y.astype("float32").reshape(-1) for y in ys])
+    names = _checked_names(graph, y, args.wrt)
+    xs = [graph.tensor(name) for name in names]
+    check = gr.check_gradients(
+        y, xs, feeds, directions=1, tolerance=args.tolerance, raise_on_failure=False
+    )
+    compiled = _compiled_errors(graph, y, xs, feeds, args)
+    rows, failed = [], 0
+    for name, error, drift in zip(names, check.errors.values(), compiled, strict=True):
+        is_right = error <= check.tolerance and drift <= _COMPILED_TOLERANCE
+        rows.append((name, f"{error:.1e}", f"{drift:.1e}", "ok" if is_right else "WRONG"))
+        failed += not is_right
+    print_table("relative errors", [("by", "differences", "onnxruntime", ""), *rows])
+    if failed:
+        raise gr.GradientError(
+            f"{failed} of {len(rows)} gradients are off by more than {check.tolerance:g} from "
+            f"finite differences, or by more than {_COMPILED_TOLERANCE:g} in onnxruntime",
+            hint="" if args.data else "random inputs may not suit this model: give --data",
+        )
+    say(f"all {len(rows)} gradients are right")
+
+
+def _checked_names(graph: gr.Graph, y: gr.Tensor, patterns: Sequence[str]) -> list[str]:
+    reached = {tensor for node in upstream([y]) for tensor in node.outputs if tensor.type.is_float}
+    if patterns:
+        known = [k for k, x in graph.named_tensors.items() if x in reached or k in patterns]
+        return select_names(patterns, known, "tensor")
+    inputs = [name for name, x in graph.inputs.items() if x in reached]
+    parameters = [name for name, w in graph.parameters.items() if w in reached]
+    if not inputs and not parameters:
+        raise gr.GraphError("no float input or parameter leads to the result")
+    count = min(len(parameters), _SAMPLED_PARAMETERS)
+    return [*inputs, *(parameters[round(i)] for i in np.linspace(0, len(parameters) - 1, count))]
+
+
+def _compiled_errors(
+    model: gr.Graph,
+    y: gr.Tensor,
+    xs: Sequence[gr.Tensor],
+    feeds: Mapping[str, Array],
+    args: Namespace,
+) -> list[float]:
+    """How far the optimised gradients that onnxruntime computes are from the float64 ones."""
+    cotangent = gr.sin(gr.arange(y.size).astype("float32")).astype(y.dtype).reshape(y.shape) + 0.5
+    found = gr.gradients(y, xs, cotangent, unconnected="zero")
+    outputs = {f"gradient {index}": dx for index, dx in enumerate(found)}
+    graph = gr.Graph(outputs, inputs=model.inputs.values())
+    exact_products = gr.runtime.CudaOptions(tf32=False)
+    actual = gr.compile(graph, cuda=exact_products, **flags.optimization(args)).run(feeds)
+    expected = evaluate(in_float64(with_observed_sizes(graph, *bind(graph.inputs, feeds))), feeds)
+    norms = {name: float(np.linalg.norm(value)) for name, value in expected.items()}
+    least = _NEGLIGIBLE * max(norms.values()) or 1
+    with np.errstate(all="ignore"):
+        return [
+            float(np.linalg.norm(actual[k] - expected[k])) / max(norms[k], least) for k in outputs
+        ]

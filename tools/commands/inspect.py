@@ -1,0 +1,77 @@
+"""Describe a model: its inputs, outputs, parameters and FLOPs, and what blocks a gradient."""
+
+from __future__ import annotations
+
+from argparse import ArgumentParser, Namespace
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+import gradir as gr
+from gradir.autodiff import pull_back
+from gradir.autodiff.reverse import seed_for
+from gradir.ir.dims import substitute
+from gradir.passes.flops import count_flops
+from gradir.tools.commands import flags
+from gradir.tools.commands.printing import print_table, say, with_prefix
+from gradir.tools.commands.sizes import example_sizes
+
+_SHOWN_NAMES = 5
+
+
+def configure(parser: ArgumentParser) -> None:
+    flags.add_model(parser)
+    flags.add_sizes(parser)
+    help = "also list the inner tensors, whose names --wrt and --of take"
+    parser.add_argument("--tensors", action="store_true", help=help)
+
+
+def run(args: Namespace) -> None:
+    graph = gr.load(args.model)
+    sizes = example_sizes(graph, dict(args.size), batch=1)
+    state = {k: tensor for k, tensor in graph.variables.items() if k not in graph.parameters}
+    _print_tensors("inputs", graph.inputs)
+    _print_tensors("outputs", graph.outputs)
+    _print_tensors("parameters", graph.parameters)
+    _print_tensors("other state", state)
+    if args.tensors:
+        outer = {*graph.inputs, *graph.outputs, *graph.variables}
+        inner = [(k, t) for k, t in graph.named_tensors.items() if k not in outer and t.inputs]
+        print_table("inner tensors", [(name, t.type, t.op.kind) for name, t in inner])
+    print_table("totals", _totals(graph, sizes))
+    say("gradients")
+    for line in _gradient_findings(graph):
+        say(f"  {line}")
+
+
+def _print_tensors(title: str, tensors: Mapping[str, gr.Tensor]) -> None:
+    print_table(title, [(name, tensor.type) for name, tensor in tensors.items()])
+
+
+def _totals(graph: gr.Graph, sizes: Mapping[str, int]) -> Iterator[tuple[str, str]]:
+    kinds = Counter(node.op.kind for node in graph.nodes if node.inputs)
+    commonest = ", ".join(f"{count} {kind}" for kind, count in kinds.most_common(_SHOWN_NAMES))
+    yield "ops", f"{kinds.total()} ({commonest}{', ...' if len(kinds) > _SHOWN_NAMES else ''})"
+    numbers = sum(graph.state[name].size for name in graph.parameters)
+    yield "parameters", f"{numbers:,} numbers in {len(graph.parameters)} tensors"
+    flops = substitute(count_flops(graph.nodes), sizes)
+    given = ", ".join(f"{name}={size}" for name, size in sizes.items())
+    amount = with_prefix(flops) if isinstance(flops, int) else "depends on the data"
+    yield "FLOPs", f"{amount} at {given}" if given else amount
+
+
+def _gradient_findings(graph: gr.Graph) -> Iterator[str]:
+    sources = {k: x for k, x in {**graph.inputs, **graph.parameters}.items() if x.type.is_float}
+    seeds = [(y, seed_for(y)) for y in graph.outputs.values() if y.type.is_float]
+    if not seeds or not sources:
+        yield f"none: there is no float {'input or parameter' if seeds else 'output'}"
+        return
+    try:
+        found = pull_back(seeds, list(sources.values()))
+    except gr.GradientError as error:
+        yield from error.cause.splitlines()
+        return
+    if cut := [name for name, dx in zip(sources, found, strict=True) if dx is None]:
+        listed = ", ".join(cut[:_SHOWN_NAMES]) + (", ..." if len(cut) > _SHOWN_NAMES else "")
+        yield f"none reaches {len(cut)} of {len(sources)} float inputs and parameters: {listed}"
+    else:
+        yield "nothing blocks them: they reach every float input and parameter"
