@@ -72,7 +72,8 @@ class Format:
     def result_shape(self, x: Tensor, output_shape: Sequence[DimLike]) -> Shape:
         """`output_shape` as dims. Its batch size is that of `x`, for which -1 may stand."""
         shape = as_shape(output_shape)
-        if len(shape) != self.ndim or shape[0] not in (-1, x.shape[0]):
+        is_open = not isinstance(x.shape[0], int)
+        if len(shape) != self.ndim or not (is_open or shape[0] in (-1, x.shape[0])):
             raise ShapeError(f"the output shape {shape} must have the rank and batch of {x.type}")
         return (x.shape[0], *shape[1:])
 
