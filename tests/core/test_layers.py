@@ -7,7 +7,6 @@ from gradir.nn import initializers
 from tests.support.checks import assert_close
 from tests.support.running import run, run_with_gradients
 
-RNG = np.random.default_rng(0)
 IMAGES = gr.input("images", ("n", 6, 5, 4))
 
 
@@ -51,7 +50,9 @@ def test_initializers_have_their_variance(initializer, variance):
 
 @pytest.mark.parametrize("shape", [(3, 5), (5, 3)])
 def test_orthogonal_has_singular_values_of_one(shape):
-    assert_close(np.linalg.svd(initializers.orthogonal(shape, RNG))[1], np.ones(3))
+    assert_close(
+        np.linalg.svd(initializers.orthogonal(shape, np.random.default_rng(0)))[1], np.ones(3)
+    )
 
 
 def test_batch_norm_trains_on_the_batch_and_infers_from_its_averages():
@@ -79,7 +80,7 @@ def test_both_data_formats_give_the_same(make):
     def channels_first(x):
         return gr.moveaxis(make(data_format="NCHW")(gr.moveaxis(x, 3, 1)), 1, 3)
 
-    x = RNG.normal(size=(2, 6, 5, 4)).astype("float32")
+    x = np.random.default_rng(0).normal(size=(2, 6, 5, 4)).astype("float32")
     assert_close(run(channels_first, x, free=(0, 1, 2))[0], run(make(), x, free=(0, 1, 2))[0])
 
 
@@ -99,8 +100,9 @@ def test_the_size_after_a_transposed_convolution(options, size):
 
 def test_multi_head_attention_matches_a_loop_over_the_heads():
     layer = nn.MultiHeadAttention("attention", 6, 2, use_bias=False)
-    x, context = (RNG.normal(size=(3, n, 6)).astype("float32") for n in (4, 5))
-    mask = (RNG.random((3, 1, 5)) < 0.5) | (np.arange(5) == 1)
+    rng = np.random.default_rng(0)
+    x, context = (rng.normal(size=(3, n, 6)).astype("float32") for n in (4, 5))
+    mask = (rng.random((3, 1, 5)) < 0.5) | (np.arange(5) == 1)
     wq, wk, wv, wo = map(initial, layer.parameters.values())
     heads = []
     for head in (slice(0, 3), slice(3, 6)):

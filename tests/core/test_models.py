@@ -10,7 +10,7 @@ from gradir.ops.convolution import Convolution
 from tests.support.checks import assert_all_close, assert_close
 from tests.support.cuda_kernels import KERNELS, kernels_needed
 
-RNG = np.random.default_rng(0)
+IMAGES = np.random.default_rng(0).normal(size=(6, 7, 6, 3))
 
 
 @pytest.mark.parametrize(
@@ -27,19 +27,19 @@ def test_parameter_counts(make, count):
 
 def resnet():
     model = models.ResNet(blocks=[1, 1], widths=[4, 8], classes=3)
-    return gr.input("x", ("n", 7, 6, 3)), model, RNG.normal(size=(6, 7, 6, 3))
+    return gr.input("x", ("n", 7, 6, 3)), model, IMAGES
 
 
 def stack():
     model = models.DenseDilatedStack(channels=3, rates=[1, 2, 4])
     x = gr.input("x", ("n", 7, 6, 3))
-    return x, lambda x, training: model(x, training=training).mean((1, 2)), resnet()[2]
+    return x, lambda x, training: model(x, training=training).mean((1, 2)), IMAGES
 
 
 def encoder():
     model, head = models.TransformerEncoder(layers=1, width=8, vocabulary=9), nn.Dense("head", 8, 3)
     x = gr.input("x", ("n", 5), "int64")
-    tokens = RNG.integers(0, 9, (6, 5))
+    tokens = np.random.default_rng(0).integers(0, 9, (6, 5))
     return x, lambda x, training: head(model(x, training=training, mask=x > 0).mean(1)), tokens
 
 
@@ -78,7 +78,7 @@ def stack_with_gradients(dtype, shape):
 
 def test_the_dense_stack_is_the_same_with_atrous_fusion_forced_and_off():
     """On a size that no rate divides, with dropout on."""
-    feeds = {"x": RNG.normal(size=(2, 5, 13, 8)).astype("float32")}
+    feeds = {"x": np.random.default_rng(0).normal(size=(2, 5, 13, 8)).astype("float32")}
     graph = stack_with_gradients("float32", ("n", "h", "w", 8))
     report = gr.Report()
     forced = gr.compile(graph, device="cpu", atrous="space-to-batch", report=report).run(feeds)
