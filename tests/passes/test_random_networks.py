@@ -1,6 +1,6 @@
 """Random networks keep their values and gradients through passes, options, saving and loading.
 
-For a longer run, give a range of seeds: GRADIR_SEEDS=0:500 pytest tests/passes/test_random_networks.py
+For a longer run, set GRADIR_SEEDS to a range such as 0:500.
 """
 
 import os

@@ -62,7 +62,8 @@ def _conv(node: OnnxNode, x: Tensor, w: Tensor, bias: Tensor | None = None) -> T
 
 def _conv_with_dynamic_kernel(node: OnnxNode, x: Tensor, w: Tensor, groups: int) -> Tensor:
     """This is how a filter's gradient is written, with batch and channels swapped."""
-    stated, (batch, _, *size) = stated_window(node, [1] * (x.ndim - 2)), x.shape
+    any_kernel = [2] * (x.ndim - 2)  # a window of size 1 would forget its dilations
+    stated, (batch, _, *size) = stated_window(node, any_kernel), x.shape
     axes = zip(size, stated.pads, w.shape[2:], stated.strides, stated.dilations, strict=True)
     outputs = [(n + a + b - (k - 1) * d - 1) // s + 1 for n, (a, b), k, s, d in axes]
     is_fixed = all(isinstance(dim, int) for dim in outputs) and node["auto_pad"] == "NOTSET"
