@@ -9,7 +9,7 @@ PEERS ?= .venv-peers
 demo: $(VENV)/.examples
 	$(BIN)/python examples/atrous_mnist.py
 
-test: lint
+test: lint examples/plain_loop/node_modules
 	$(BIN)/pytest --numprocesses auto --quiet
 
 test-peers:
@@ -30,6 +30,10 @@ lint: $(VENV)/.dev
 # The viewer's script and style. This needs Node.js, so `make test` leaves it out.
 lint-page:
 	npx --yes @biomejs/biome@2.6.11 ci .
+
+# Without Node, the one test that needs this is skipped.
+examples/plain_loop/node_modules: examples/plain_loop/package.json
+	-if command -v npm >/dev/null; then npm install --silent --prefix $(@D) && touch $@; fi
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

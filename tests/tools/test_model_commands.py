@@ -123,8 +123,11 @@ def test_inspect_describes_the_model(gradir):
 
 
 def test_inspect_names_what_blocks_a_gradient(gradir):
-    save_model("m.onnx", "(float[3, 3] x) => (float y) { y = Det(x) }")
-    assert "Det" in gradir("inspect m.onnx").out.partition("gradients")[2]
+    model = onnx.load("m.onnx")
+    model.opset_import.add(domain="com.example", version=1)
+    model.graph.node[-1].domain, model.graph.node[-1].op_type = "com.example", "Mystery"
+    onnx.save(model, "m.onnx")
+    assert "Mystery" in gradir("inspect m.onnx").out.partition("gradients")[2]
 
 
 def test_names_from_a_file_cannot_steer_the_terminal(gradir):
