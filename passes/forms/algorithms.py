@@ -24,25 +24,21 @@ class Algorithm(NamedTuple):
     writes: Array
     """outputs x products"""
 
-    @property
-    def products(self) -> int:
-        return len(self.reads)
-
 
 @cache
 def algorithm(tile: int, kernel: int, stride: int) -> Algorithm:
     """For `tile` outputs. With a stride, each phase of the input meets taps of its own."""
     phases = [_unstrided(tile, len(range(r, kernel, stride))) for r in range(min(stride, kernel))]
-    products = sum(phase.products for phase in phases)
+    products = sum(len(phase.reads) for phase in phases)
     reads, filters = (
         np.zeros((products, (tile - 1) * stride + kernel)),
         np.zeros((products, kernel)),
     )
     row = 0
     for r, phase in enumerate(phases):
-        reads[row : row + phase.products, r::stride] = phase.reads
-        filters[row : row + phase.products, r::stride] = phase.filters
-        row += phase.products
+        reads[row : row + len(phase.reads), r::stride] = phase.reads
+        filters[row : row + len(phase.reads), r::stride] = phase.filters
+        row += len(phase.reads)
     matrices = reads, filters, np.hstack([phase.writes for phase in phases])
     return Algorithm(*(np.where(np.abs(matrix) < 1e-12, 0, matrix) for matrix in matrices))
 

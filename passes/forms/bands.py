@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from gradir import ops
-from gradir.ir import Array, Dim, Tensor, ceil_divide, product
+from gradir.ir import Array, Dim, Tensor, ceil_divide
 from gradir.ops.gather import Take
-from gradir.ops.slicing import pad_or_crop, replace_at
+from gradir.ops.slicing import pad_or_crop
 
 _LONGEST_WHOLE_AXIS = 64
 """One product over a whole axis multiplies by more zeros the longer that is."""
@@ -40,18 +40,21 @@ class Band:
         used = np.flatnonzero(matrix.any(axis=0))
         return Band(matrix[:, used[0] : used[-1] + 1], rows, int(reach * rows - used[0]), length)
 
-    def apply(self, x: Tensor, axis: int) -> Tensor:
-        cells = x.shape[axis]
-        lines = x.reshape(product(x.shape[:axis]), cells, product(x.shape[axis + 1 :]))
-        is_fixed = isinstance(cells, int) and isinstance(self.length, int)
-        if is_fixed and int(cells) <= _LONGEST_WHOLE_AXIS:
-            whole = self._unrolled(int(ceil_divide(self.length, len(self.matrix))))
-            margin = abs(self.before) + int(cells)
-            whole = np.pad(whole, [(0, 0), (margin, margin)])[: self.length, margin + self.before :]
-            lines = multiply_lines(whole[:, :cells], lines)
-        else:
-            lines = self._apply_in_chunks(lines)
-        return lines.reshape(replace_at(x.shape, axis, self.length))
+    def whole_matrix(self, cells: Dim) -> Array | None:
+        """The band as one matrix, if the axis is fixed and short."""
+        if not isinstance(cells, int) or not isinstance(self.length, int):
+            return None
+        if cells > _LONGEST_WHOLE_AXIS:
+            return None
+        margin = abs(self.before) + cells
+        whole = self._unrolled(int(ceil_divide(self.length, len(self.matrix))))
+        start = margin + self.before
+        return np.pad(whole, [(0, 0), (margin, margin)])[: self.length, start : start + cells]
+
+    def apply(self, lines: Tensor) -> Tensor:
+        """Along the middle one of three axes."""
+        matrix = self.whole_matrix(lines.shape[1])
+        return self._apply_in_chunks(lines) if matrix is None else multiply_lines(matrix, lines)
 
     def _unrolled(self, blocks: int) -> Array:
         rows, columns = self.matrix.shape

@@ -52,23 +52,25 @@ class Tiled(Form):
 
     is_pixel_major: ClassVar[bool] = True
     tile: int
+    in_bands: bool = False
 
     def build(self, geometry: Geometry, result: Part, known: Mapping[Part, Tensor]) -> Tensor:
-        axes, batch = self._axes(geometry), geometry.batch
+        axes = self._axes(geometry)
+        tiling = axes, geometry.batch, self.in_bands
         weights = reduce(np.kron, [axis.algorithm.filters for axis in axes])
-        into = {Part.INPUT: TransformInput(axes, batch), Part.OUTPUT: TransformOutput(axes, batch)}
+        into = {Part.INPUT: TransformInput(*tiling), Part.OUTPUT: TransformOutput(*tiling)}
         tiled = {
             part: into[part](to_pixel_major(x)) if part in into else _spread_filter(weights, x)
             for part, x in known.items()
         }
         if result is Part.FILTER:
             spread = MatMul(transpose_a=True)(tiled[Part.INPUT], tiled[Part.OUTPUT])
-            return _collect_filter(weights, spread, geometry)
+            return _collect_filter(weights, spread.sum(0), geometry)
         if result is Part.OUTPUT:
             y = tiled[Part.INPUT] @ tiled[Part.FILTER]
-            return from_pixel_major(RestoreOutput(axes, batch)(y))
+            return from_pixel_major(RestoreOutput(*tiling)(y))
         dx = MatMul(transpose_b=True)(tiled[Part.OUTPUT], tiled[Part.FILTER])
-        return from_pixel_major(RestoreInput(axes, batch)(dx))
+        return from_pixel_major(RestoreInput(*tiling)(dx))
 
     def describe(self, geometry: Geometry) -> str:
         window, tiles = geometry.window, tuple(axis.tile for axis in self._axes(geometry))
@@ -118,7 +120,7 @@ def fast_forms(geometry: Geometry) -> Iterator[Form]:
         yield Tiled(1)
     else:
         yield Unrolled()
-        yield from map(Tiled, _TILES)
+        yield from (Tiled(tile, in_bands) for tile in _TILES for in_bands in (False, True))
 
 
 def to_pixel_major(x: Tensor) -> Tensor:

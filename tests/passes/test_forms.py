@@ -36,8 +36,8 @@ def test_a_band_and_its_adjoint_equal_the_dense_matrix(step, before, cells):
             dense[row, cell] = matrix[row % 3, column]
     band = Band(matrix, step, before, length)
     for found, expected in [(band, dense), (band.transposed(cells), dense.T)]:
-        identity = gr.constant(np.eye(expected.shape[1]), "float64")
-        assert_close(evaluate(gr.Graph({"y": found.apply(identity, 0)}))["y"], expected, 1e-12)
+        identity = gr.constant(np.eye(expected.shape[1])[None], "float64")
+        assert_close(evaluate(gr.Graph({"y": found.apply(identity)[0]}))["y"], expected, 1e-12)
 
 
 CASES = {
@@ -77,11 +77,12 @@ def in_form(graph, form):
 @pytest.mark.parametrize(
     ("form", "is_dynamic"),
     [
-        (Tiled(2), False),
+        (Tiled(2, in_bands=True), False),
         (Tiled(4), False),
         (Tiled(8), False),
         (Unrolled(), False),
         (Tiled(4), True),
+        (Tiled(3, in_bands=True), True),
         (Unrolled(), True),
     ],
     ids=str,
