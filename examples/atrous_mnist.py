@@ -66,6 +66,7 @@ def draw(
     """Each image beside its predicted classes."""
     colours = np.array([*colormaps["tab10"].colors, (1, 1, 1)])
     pairs = np.concatenate([np.repeat(1 - images, 3, -1), colours[predicted]], 1)[: rows * columns]
+    pairs = np.pad(pairs, [(0, rows * columns - len(pairs)), *[(0, 0)] * 3], constant_values=1)
     sheet = np.vstack([np.hstack(row) for row in np.split(pairs, rows)])
     figure = Figure(figsize=(columns * 0.8, rows * 1.6 + 0.8), layout="constrained")
     axes = figure.subplots()
@@ -77,16 +78,17 @@ def draw(
     figure.savefig(path)
 
 
-def main() -> None:
+def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--epochs", type=int, default=6)
     parser.add_argument("--images", type=int, default=4000, help="how many to train on")
+    parser.add_argument("--held-out", type=int, default=1000, help="how many to test on")
     parser.add_argument("--out", type=Path, default=Path("out"), help="the folder for the results")
     parser.add_argument("--export-for", default="auto", help="the files' device: cpu or cuda")
-    args = parser.parse_args()
+    args = parser.parse_args(arguments)
     args.out.mkdir(parents=True, exist_ok=True)
 
-    training, held_out = load_digits()
+    training, held_out = load_digits(args.held_out)
     data = {
         "images": training.images[: args.images],
         "labels": pixel_labels(training)[: args.images],
@@ -110,7 +112,7 @@ def main() -> None:
 
     model = model.with_state(session.state)
     predictor = gr.compile(model, atrous="space-to-batch")
-    batches = np.split(held_out.images, 20)
+    batches = np.split(held_out.images, range(50, args.held_out, 50))
     predicted = np.concatenate([predictor.run({"images": x})["classes"] for x in batches])
     truth = pixel_labels(held_out)
     right, is_ink = predicted == truth, truth != BACKGROUND

@@ -23,7 +23,8 @@ EXACT = CudaOptions(tf32=False)
 def test_every_emitted_op_has_a_cuda_kernel(row):
     graph = value_graph(row)
     for form in (graph, gr.optimize(graph.with_sizes(SIZES[1]), device="cuda")):
-        assert kernels_needed(export(form, CUDA).model) - KERNELS == set()
+        missing = kernels_needed(export(form, CUDA).model) - KERNELS
+        assert bool(missing) != row.on_cuda, missing
 
 
 def test_a_training_step_needs_only_cuda_kernels():

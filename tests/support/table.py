@@ -38,11 +38,13 @@ def booleans(*shape):
 class Row:
     """`build` applied to operands, which are `Operand`s or the shapes of normal floats.
 
-    `reference` computes the same from NumPy arrays, independently.
+    `reference` computes the same from NumPy arrays, independently. `on_cuda` is false for an op
+    that onnxruntime can only run on the host.
     """
 
-    def __init__(self, name, build, *operands, reference=None):
+    def __init__(self, name, build, *operands, reference=None, on_cuda=True):
         self.name, self.build, self.reference = name, build, reference
+        self.on_cuda = on_cuda
         self.operands = [x if isinstance(x, Operand) else Operand(x) for x in operands]
 
     def inputs(self, dtype):

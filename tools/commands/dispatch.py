@@ -20,6 +20,7 @@ COMMANDS = [
     "optimize",
     "run",
     "inspect",
+    "profile",
     "check",
     "ops",
     "doctor",

@@ -1,0 +1,47 @@
+import numpy as np
+import pytest
+
+import gradir as gr
+from gradir.runtime import profile
+from gradir.runtime.profiling import RUNTIME_SCOPE
+from tests.support.checks import assert_all_close
+from tests.support.networks import image_batch, image_step
+
+
+def test_time_is_traced_to_scopes_and_roles_without_taking_a_step():
+    session = gr.compile(image_step())
+    before = session.state
+    found = profile(session, image_batch(2), runs=2)
+    assert_all_close(session.state, before, 0)
+    assert {"features/conv", "features/norm", "head"} <= found.by_scope().keys()
+    assert found.by_scope(1).keys() - {"", RUNTIME_SCOPE} == {"features", "head", "optimizer"}
+    assert found.by_role().keys() - {RUNTIME_SCOPE} == {"forward", "gradient", "update"}
+    assert sum(found.by_op().values()) == pytest.approx(found.total)
+    assert found.seconds.keys() <= set(found.graph.nodes)
+
+
+def test_fused_kernels_keep_their_scope():
+    with gr.scope("image"):
+        x = gr.nn.relu(gr.nn.Conv2d("conv", 16, 16, 1)(gr.input("x", (1, 4, 4, 16))))
+    with gr.scope("vector"):
+        y = gr.nn.relu(gr.nn.Dense("dense", 256, 3)(x.reshape(1, -1)))
+    kernels = profile(gr.Graph({"y": y}), {"x": np.ones((1, 4, 4, 16))}, runs=1).kernels
+    products = [k for k in kernels if any(word in k.op for word in ("Conv", "Gemm", "MatMul"))]
+    assert [k.node.origin.scope.partition("/")[0] for k in products] == ["image", "vector"]
+
+
+def test_a_loop_is_counted_once_with_its_body():
+    total, _ = gr.scan(
+        lambda carry, x: (gr.sin(carry + x), carry), gr.zeros(3), gr.input("xs", (50, 3))
+    )
+    assert "Sin" not in profile(gr.Graph({"y": total}), {"xs": np.ones((50, 3))}, runs=1).by_op()
+
+
+def test_the_command_prints_the_tables_of_a_saved_step(gradir):
+    gr.save(image_step(), "step.onnx")
+    lines = gradir("profile step.onnx --size batch=3 --runs 1 --depth 1 --top 4").out.splitlines()
+    assert "images[3, 5, 6, 2]" in lines[0]
+    assert [line for line in lines if line.startswith("by")] == ["by op", "by layer", "by role"]
+    assert lines[6].endswith("more)")
+    assert any(line.endswith("%  features") for line in lines)
+    assert "at least 1" in gradir.refuses("profile step.onnx --runs 0", status=2)
