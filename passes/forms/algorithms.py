@@ -5,6 +5,7 @@ Each is bilinear: outputs = writes @ ((filters @ taps) * (reads @ cells)).
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -24,6 +25,10 @@ class Algorithm(NamedTuple):
     writes: Array
     """outputs x products"""
 
+    def mirrored(self) -> Algorithm:
+        """The algorithm for the reversed filter, with the same transform of its taps."""
+        return Algorithm(self.reads[:, ::-1], self.filters, self.writes[::-1])
+
 
 @cache
 def algorithm(tile: int, kernel: int, stride: int) -> Algorithm:
@@ -41,6 +46,14 @@ def algorithm(tile: int, kernel: int, stride: int) -> Algorithm:
         row += len(phase.reads)
     matrices = reads, filters, np.hstack([phase.writes for phase in phases])
     return Algorithm(*(np.where(np.abs(matrix) < 1e-12, 0, matrix) for matrix in matrices))
+
+
+def joint_matrix(matrices: Sequence[Array]) -> Array:
+    """One matrix for all axes. The last is outermost in its rows, and innermost in its columns."""
+    joint = np.ones((1, 1))
+    for matrix in matrices:
+        joint = np.einsum("pc,qd->qpcd", joint, matrix).reshape(len(joint) * len(matrix), -1)
+    return joint
 
 
 def is_winograd(tile: int, kernel: int) -> bool:

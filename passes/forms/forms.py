@@ -8,23 +8,20 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import reduce
 from typing import ClassVar
-
-import numpy as np
 
 from gradir import ops
 from gradir.ir import Array, Tensor, product
 from gradir.ops.products import MatMul
-from gradir.passes.forms.algorithms import is_winograd
+from gradir.passes.forms.algorithms import is_winograd, joint_matrix
 from gradir.passes.forms.geometry import Geometry, Part, by
 from gradir.passes.forms.patches import Patches
 from gradir.passes.forms.tiles import (
-    RestoreInput,
-    RestoreOutput,
+    RestoreTiles,
+    RestoreWindows,
     TiledAxis,
-    TransformInput,
-    TransformOutput,
+    TransformTiles,
+    TransformWindows,
 )
 
 _TILES = (2, 3, 4, 8, 16)
@@ -52,25 +49,28 @@ class Tiled(Form):
 
     is_pixel_major: ClassVar[bool] = True
     tile: int
-    in_bands: bool = False
 
     def build(self, geometry: Geometry, result: Part, known: Mapping[Part, Tensor]) -> Tensor:
-        axes = self._axes(geometry)
-        tiling = axes, geometry.batch, self.in_bands
-        weights = reduce(np.kron, [axis.algorithm.filters for axis in axes])
-        into = {Part.INPUT: TransformInput(*tiling), Part.OUTPUT: TransformOutput(*tiling)}
-        tiled = {
-            part: into[part](to_pixel_major(x)) if part in into else _spread_filter(weights, x)
-            for part, x in known.items()
-        }
+        axes, read = self._axes(geometry), Part.INPUT
+        if result is not Part.OUTPUT and not geometry.window.is_strided:
+            # Both gradients then share the windows of dy. Nothing transformed has to be kept from
+            # the forward pass, and no overlapping windows have to be added up.
+            axes, read = tuple(axis.backwards() for axis in axes), Part.OUTPUT
+        weights = joint_matrix([axis.algorithm.filters for axis in axes])
+
+        def tiled(part: Part) -> Tensor:
+            if part is Part.FILTER:
+                return _spread_filter(weights, known[part])
+            transform = TransformWindows if part is read else TransformTiles
+            return transform(axes, geometry.batch)(to_pixel_major(known[part]))
+
         if result is Part.FILTER:
-            spread = MatMul(transpose_a=True)(tiled[Part.INPUT], tiled[Part.OUTPUT])
-            return _collect_filter(weights, spread.sum(0), geometry)
-        if result is Part.OUTPUT:
-            y = tiled[Part.INPUT] @ tiled[Part.FILTER]
-            return from_pixel_major(RestoreOutput(*tiling)(y))
-        dx = MatMul(transpose_b=True)(tiled[Part.OUTPUT], tiled[Part.FILTER])
-        return from_pixel_major(RestoreInput(*tiling)(dx))
+            spread = MatMul(transpose_a=True)(tiled(Part.INPUT), tiled(Part.OUTPUT))
+            return _collect_filter(weights, spread, geometry)
+        other = Part.INPUT if result is Part.OUTPUT else Part.OUTPUT
+        products = MatMul(transpose_b=result is Part.INPUT)(tiled(other), tiled(Part.FILTER))
+        restore = RestoreWindows if result is read else RestoreTiles
+        return from_pixel_major(restore(axes, geometry.batch)(products))
 
     def describe(self, geometry: Geometry) -> str:
         window, tiles = geometry.window, tuple(axis.tile for axis in self._axes(geometry))
@@ -120,7 +120,7 @@ def fast_forms(geometry: Geometry) -> Iterator[Form]:
         yield Tiled(1)
     else:
         yield Unrolled()
-        yield from (Tiled(tile, in_bands) for tile in _TILES for in_bands in (False, True))
+        yield from map(Tiled, _TILES)
 
 
 def to_pixel_major(x: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
-"""The transforms between pixel-major images, (*space, N, C), and operands of one matrix product.
+"""The transforms between pixel-major images, (*space, N, C), and (products, tiles * N, C).
 
-These have the shape (bands, products, tiles * N, C), with the tiles of the last axis outermost.
+A convolution reads overlapping windows of one image and writes adjacent tiles of another. The
+products of the last axis are outermost, which is the order that needs the least transposing.
 """
 
 from __future__ import annotations
@@ -13,30 +14,35 @@ import numpy as np
 
 from gradir import ops
 from gradir.ir import Array, Composite, Dim, Shape, Tensor, TensorType, ceil_divide, product
+from gradir.ops.convolution import Conv, ConvInputGradient
+from gradir.ops.gather import Take
 from gradir.ops.shape import inverse_order
 from gradir.ops.slicing import pad_or_crop
-from gradir.passes.forms.algorithms import Algorithm, algorithm
-from gradir.passes.forms.bands import Band, multiply_lines
+from gradir.ops.window import Window
+from gradir.passes.forms.algorithms import Algorithm, algorithm, joint_matrix
 from gradir.passes.layout.axes import pick
 
 _MOST_JOINT_PRODUCTS = 40
 """Up to here, one matrix for all axes costs less than the passes over memory that it saves."""
+_LONG_RUN = 64
 
 
 @dataclass(frozen=True)
 class TiledAxis:
-    """One spatial axis of a convolution, whose output is cut into tiles."""
+    """One spatial axis of a convolution. A mirrored one meets the taps in reverse."""
 
     tile: int
     kernel: int
     stride: int
     before: int
-    input_size: Dim
-    output_size: Dim
+    read_size: Dim
+    written_size: Dim
+    is_mirrored: bool = False
 
     @property
     def algorithm(self) -> Algorithm:
-        return algorithm(self.tile, self.kernel, self.stride)
+        plain = algorithm(self.tile, self.kernel, self.stride)
+        return plain.mirrored() if self.is_mirrored else plain
 
     @property
     def products(self) -> int:
@@ -44,129 +50,116 @@ class TiledAxis:
 
     @property
     def tiles(self) -> Dim:
-        return ceil_divide(self.output_size, self.tile)
+        return ceil_divide(self.written_size, self.tile)
 
     @property
-    def band(self) -> Band:
-        """From the input to (tile, product). The tiles' inputs overlap, unlike their outputs."""
-        length = self.tiles * self.products
-        return Band(self.algorithm.reads, self.tile * self.stride, self.before, length)
+    def window(self) -> Window:
+        """The cells that each tile reads."""
+        cells, step = self.algorithm.reads.shape[1], self.tile * self.stride
+        after = (self.tiles - 1) * step + cells - self.before - self.read_size
+        return Window((cells,), (step,), (1,), ((self.before, after),))
 
-    def matrix_by_product(self) -> Array | None:
-        """From the input to (product, tile), if the axis is short enough for one matrix."""
-        matrix = self.band.whole_matrix(self.input_size)
-        if matrix is None:
-            return None
-        return (
-            matrix.reshape(-1, self.products, matrix.shape[1]).swapaxes(0, 1).reshape(matrix.shape)
-        )
+    def backwards(self) -> TiledAxis:
+        """For a stride of 1: the convolution that takes the output's gradient to the input's."""
+        before = self.kernel - 1 - self.before
+        return TiledAxis(self.tile, self.kernel, 1, before, self.written_size, self.read_size, True)
 
 
 @dataclass(frozen=True)
 class TileTransform(Composite):
-    """With `in_bands`, each row of tiles gets a product of its own, which saves a transposition."""
-
     axes: tuple[TiledAxis, ...]
     batch: Dim
-    in_bands: bool
 
     @property
-    def _bands(self) -> Dim:
-        return self.axes[0].tiles if self.in_bands else 1
+    def _is_joint(self) -> bool:
+        return int(product(axis.products for axis in self.axes)) <= _MOST_JOINT_PRODUCTS
 
     def _tiled_type(self, x: TensorType) -> TensorType:
-        tiles = product(axis.tiles for axis in self.axes[self.in_bands :])
-        products = product(axis.products for axis in self.axes)
-        return x.with_shape((self._bands, products, tiles * self.batch, x.shape[-1]))
+        rows = product(axis.tiles for axis in self.axes) * self.batch
+        return x.with_shape((product(axis.products for axis in self.axes), rows, x.shape[-1]))
 
     def _image_type(self, x: TensorType, size: Sequence[Dim]) -> TensorType:
         return x.with_shape((*size, self.batch, x.shape[-1]))
 
-
-class _InputTransform(TileTransform):
-    def _digits(self, index: int, channels: Dim) -> Shape:
-        """While one axis is transformed: (done, tile, product, axes to do, rest)."""
-        done, (axis, *later) = self.axes[:index], self.axes[index:]
-        lead = product(earlier.products for earlier in done) * (self._bands if done else 1)
-        rest = product(earlier.tiles for earlier in done[self.in_bands :]) * self.batch * channels
-        return lead, axis.tiles, axis.products, product(other.input_size for other in later), rest
-
-    def _order(self, index: int) -> tuple[int, ...]:
-        """Where those digits go."""
-        return (0, 1, 2, 3, 4) if self.in_bands and index == 0 else (0, 2, 3, 1, 4)
-
-    def _ordered_matrix(self, index: int) -> Array | None:
-        """On the last axis, the order of a matrix's rows does the work of the transposition."""
-        is_last = index == len(self.axes) - 1 and not (self.in_bands and index == 0)
-        return self.axes[index].matrix_by_product() if is_last else None
+    def _around(self, index: int, channels: Dim) -> tuple[Dim, Dim, Dim]:
+        """While windows along one axis are read: the products so far, and what lies either side."""
+        earlier, done = self.axes[:index], self.axes[index + 1 :]
+        after = product(axis.tiles for axis in done) * self.batch * channels
+        return product(a.products for a in done), product(a.read_size for a in earlier), after
 
 
-class TransformInput(_InputTransform):
+class TransformWindows(TileTransform):
+    """Runs as a one-channel Conv, which gathers the windows piece by piece within the cache.
+
+    That Conv has three axes also because onnxruntime would pad a 2-D one to 16 channels.
+    """
+
     def infer(self, x: TensorType) -> TensorType:
         return self._tiled_type(x)
 
     def expand(self, x: Tensor) -> Tensor:
         shape = self.infer(x.type).shape
-        for index, axis in enumerate(self.axes):
-            digits = self._digits(index, shape[-1])
-            x = x.reshape(digits[0], axis.input_size, product(digits[3:]))
-            if (matrix := self._ordered_matrix(index)) is not None:
-                x = multiply_lines(matrix, x)
-            else:
-                x = _permute(axis.band.apply(x), digits, self._order(index))
+        if len(self.axes) == 2 and self._is_joint:
+            reads = joint_matrix([axis.algorithm.reads for axis in self.axes])
+            x = x.reshape(1, 1, *x.shape[:2], self.batch * shape[-1])
+            return _slide(reads, x, [axis.window for axis in self.axes]).reshape(shape)
+        for index, axis in reversed(list(enumerate(self.axes))):
+            done, before, after = self._around(index, shape[-1])
+            x = x.reshape(done, 1, before, axis.read_size, after)
+            x = _slide(axis.algorithm.reads, x, [_POINT, axis.window])
         return x.reshape(shape)
 
 
-class RestoreInput(_InputTransform):
-    """The adjoint of `TransformInput`."""
+class RestoreWindows(TileTransform):
+    """The adjoint of `TransformWindows`, which adds up where they overlap."""
 
     def infer(self, x: TensorType) -> TensorType:
-        return self._image_type(x, [axis.input_size for axis in self.axes])
+        return self._image_type(x, [axis.read_size for axis in self.axes])
 
     def expand(self, x: Tensor) -> Tensor:
         shape = self.infer(x.type).shape
-        for index, axis in reversed(list(enumerate(self.axes))):
-            digits, order = self._digits(index, shape[-1]), self._order(index)
-            lines = (digits[0], product(digits[1:3]), product(digits[3:]))
-            if (matrix := self._ordered_matrix(index)) is not None:
-                x = multiply_lines(matrix.T, x.reshape(lines))
-            else:
-                x = _permute(x, pick(digits, order), inverse_order(order))
-                x = axis.band.transposed(axis.input_size).apply(x.reshape(lines))
+        for index, axis in enumerate(self.axes):
+            later, before, after = self._around(index, shape[-1])
+            if axis.window == _POINT:
+                continue
+            # onnxruntime's ConvTranspose is fast on two axes only, so the third joins the batch.
+            x = _permute(x, (later, axis.products, before, axis.tiles * after), (0, 2, 1, 3))
+            x = x.reshape(later * before, axis.products, axis.tiles, after)
+            reads = ops.constant(axis.algorithm.reads[:, None, :, None], x.dtype)
+            window = _joined([axis.window, _POINT])
+            x = ConvInputGradient(window, 1, (axis.read_size, after))(x, reads)
         return x.reshape(shape)
 
 
-class _OutputTransform(TileTransform):
+class _TileCells(TileTransform):
     def _digits(self, channels: Dim) -> Shape:
         """Of the padded image: (tile, cell) for each axis, and the rest."""
         return (*(n for axis in self.axes for n in (axis.tiles, axis.tile)), self.batch * channels)
 
     @property
     def _order(self) -> tuple[int, ...]:
-        """Where those digits go: bands, cells, tiles, rest."""
+        """Where those digits go: the cells in the order of the products, and then the tiles."""
         end = 2 * len(self.axes)
-        tiles = range(0, end, 2)
-        bands, others = tiles[: self.in_bands], tiles[self.in_bands :]
-        return (*bands, *range(1, end, 2), *reversed(others), end)
+        return (*reversed(range(1, end, 2)), *range(0, end + 1, 2))
 
     @property
     def _spare(self) -> list[tuple[Dim, Dim]]:
-        return [(0, a.tiles * a.tile - a.output_size) for a in self.axes] + [(0, 0)] * 2
+        return [(0, a.tiles * a.tile - a.written_size) for a in self.axes] + [(0, 0)] * 2
 
     def _multiply(self, y: Tensor, matrices: list[Array], rest: Dim) -> Tensor:
-        """Each matrix along its digit. The tensor is small while the first axis is transformed."""
-        if np.prod([axis.products for axis in self.axes]) <= _MOST_JOINT_PRODUCTS:
-            matrices = [reduce(np.kron, matrices)]
+        """Each axis' matrix along its digit."""
+        matrices = [reduce(np.kron, matrices[::-1])] if self._is_joint else matrices[::-1]
         sizes = [matrix.shape[1] for matrix in matrices]
         for index, matrix in enumerate(matrices):
-            before, after = product(sizes[:index]), product(sizes[index + 1 :])
-            y = multiply_lines(matrix, y.reshape(self._bands * before, sizes[index], after * rest))
+            if matrix.size > 1:
+                after = product(sizes[index + 1 :]) * rest
+                y = matrix @ y.reshape(product(sizes[:index]), sizes[index], after)
             sizes[index] = len(matrix)
         return y
 
 
-class TransformOutput(_OutputTransform):
-    """The adjoint of `RestoreOutput`."""
+class TransformTiles(_TileCells):
+    """The adjoint of `RestoreTiles`."""
 
     def infer(self, y: TensorType) -> TensorType:
         return self._tiled_type(y)
@@ -175,19 +168,35 @@ class TransformOutput(_OutputTransform):
         shape = self.infer(y.type).shape
         y = _permute(pad_or_crop(y, self._spare), self._digits(shape[-1]), self._order)
         matrices = [axis.algorithm.writes.T for axis in self.axes]
-        return self._multiply(y, matrices, product(shape[2:])).reshape(shape)
+        return self._multiply(y, matrices, product(shape[1:])).reshape(shape)
 
 
-class RestoreOutput(_OutputTransform):
+class RestoreTiles(_TileCells):
     def infer(self, y: TensorType) -> TensorType:
-        return self._image_type(y, [axis.output_size for axis in self.axes])
+        return self._image_type(y, [axis.written_size for axis in self.axes])
 
     def expand(self, y: Tensor) -> Tensor:
         padded = self._image_type(y.type, [axis.tiles * axis.tile for axis in self.axes])
         digits = pick(self._digits(y.shape[-1]), self._order)
-        y = self._multiply(y, [axis.algorithm.writes for axis in self.axes], product(y.shape[2:]))
+        y = self._multiply(y, [axis.algorithm.writes for axis in self.axes], product(y.shape[1:]))
         y = _permute(y, digits, inverse_order(self._order)).reshape(padded.shape)
         return pad_or_crop(y, [(0, -after) for _, after in self._spare])
+
+
+_POINT = Window((1,), (1,), (1,), ((0, 0),))
+
+
+def _joined(windows: Sequence[Window]) -> Window:
+    columns = [(w.kernel[0], w.strides[0], w.dilations[0], w.pads[0]) for w in windows]
+    return Window(*zip(*columns, strict=True))
+
+
+def _slide(matrix: Array, x: Tensor, windows: Sequence[Window]) -> Tensor:
+    """`matrix` times each window over the first two of the three axes of a one-channel image."""
+    if all(window == _POINT for window in windows):
+        return x
+    window = _joined([*windows, _POINT])
+    return Conv(window, 1)(x, ops.constant(matrix.reshape(-1, 1, *window.kernel), x.dtype))
 
 
 def _permute(x: Tensor, digits: Shape, order: Sequence[int]) -> Tensor:
@@ -196,4 +205,9 @@ def _permute(x: Tensor, digits: Shape, order: Sequence[int]) -> Tensor:
     kept = sorted(moved)
     if moved == kept:
         return x
+    *outer, run = digits
+    if order[-1] == len(outer) and x.type.is_static and int(run) >= _LONG_RUN:
+        # Gather copies on all threads, and Transpose on one.
+        rows = np.arange(int(product(outer))).reshape(tuple(map(int, outer))).transpose(order[:-1])
+        return Take(0)(x.reshape(rows.size, run), ops.constant(rows.ravel()))
     return ops.transpose(x.reshape(pick(digits, kept)), map(kept.index, moved))

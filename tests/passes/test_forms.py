@@ -11,7 +11,6 @@ from gradir.ops.window import Window
 from gradir.passes import choose_forms, simplify
 from gradir.passes.forms import apply_forms
 from gradir.passes.forms.algorithms import algorithm
-from gradir.passes.forms.bands import Band
 from gradir.passes.forms.forms import Tiled, Unrolled
 from tests.support.checks import assert_all_close, assert_close, run_exported, with_gradients
 
@@ -24,20 +23,6 @@ def test_algorithms_compute_the_correlation(tile):
         reads, filters, writes = algorithm(tile, kernel, stride)
         x, w = rng.normal(size=reads.shape[1]), rng.normal(size=kernel)
         assert_close(writes @ ((filters @ w) * (reads @ x)), np.correlate(x, w)[::stride], 1e-12)
-
-
-@pytest.mark.parametrize("cells", [9, 70])
-@pytest.mark.parametrize(("step", "before"), [(1, 0), (4, 1), (2, -3), (7, 9)])
-def test_a_band_and_its_adjoint_equal_the_dense_matrix(step, before, cells):
-    matrix, length = np.random.default_rng(0).normal(size=(3, 5)), 3 * (cells // step + 2) - 1
-    dense = np.zeros((length, cells))
-    for row, column in np.ndindex(length, 5):
-        if 0 <= (cell := row // 3 * step + column - before) < cells:
-            dense[row, cell] = matrix[row % 3, column]
-    band = Band(matrix, step, before, length)
-    for found, expected in [(band, dense), (band.transposed(cells), dense.T)]:
-        identity = gr.constant(np.eye(expected.shape[1])[None], "float64")
-        assert_close(evaluate(gr.Graph({"y": found.apply(identity)[0]}))["y"], expected, 1e-12)
 
 
 CASES = {
@@ -77,12 +62,11 @@ def in_form(graph, form):
 @pytest.mark.parametrize(
     ("form", "is_dynamic"),
     [
-        (Tiled(2, in_bands=True), False),
+        (Tiled(2), False),
         (Tiled(4), False),
         (Tiled(8), False),
         (Unrolled(), False),
         (Tiled(4), True),
-        (Tiled(3, in_bands=True), True),
         (Unrolled(), True),
     ],
     ids=str,
@@ -104,7 +88,7 @@ def test_a_form_chosen_for_dynamic_sizes_can_be_specialised():
 
 def test_the_trio_shares_its_transforms():
     kinds = [node.op.kind for node in in_form(convolution("same", True)[0], Tiled(4)).nodes]
-    assert kinds.count("TransformInput") == kinds.count("TransformOutput") == 1
+    assert [kinds.count(kind) for kind in ("TransformWindows", "TransformTiles")] == [2, 1]
 
 
 def two_layers(channels, size, dtype="float32"):
