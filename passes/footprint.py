@@ -2,26 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
 from itertools import accumulate
+from typing import TypeAlias
 
-from gradir.ir import Graph, Tensor
-from gradir.ir.dims import names_in
+from gradir.ir import Composite, Graph, Op, Tensor, TensorType
+from gradir.ir.dims import substitute
 from gradir.ir.effects import Effect
+from gradir.ir.graph import body_graph
+from gradir.ir.leaves import placeholder
 from gradir.ops.elementwise import Identity, StopGradient
 from gradir.ops.shape import Reshape
+from gradir.passes.layout.typical import TypicalSizes
 
-TYPICAL_SIZE = 32
+ByteSize: TypeAlias = Callable[[Tensor], int]
 _VIEWS = (Effect, Identity, Reshape, StopGradient)
 
 
-def byte_size(tensor: Tensor, sizes: Mapping[str, int] | None = None) -> int:
-    """A named size that `sizes` lacks is taken to be typical."""
-    type = tensor.type
-    if not type.is_static:
-        typical = {name.text: TYPICAL_SIZE for name in names_in(type.shape)}
-        type = type.with_sizes({**typical, **(sizes or {})})
-    return max(int(type.size), 0) * type.dtype.itemsize
+def byte_sizes(graph: Graph, sizes: Mapping[str, int] | None = None) -> ByteSize:
+    """Measures the tensors of `graph`. A named size that `sizes` lacks is taken to be typical."""
+    typical = TypicalSizes(graph)
+
+    @cache
+    def of_type(type: TensorType) -> int:
+        return max(typical.of(substitute(type.size, sizes or {})), 0) * type.dtype.itemsize
+
+    return lambda tensor: of_type(tensor.type)
 
 
 def live_bytes(graph: Graph, sizes: Mapping[str, int] | None = None) -> list[int]:
@@ -29,6 +36,19 @@ def live_bytes(graph: Graph, sizes: Mapping[str, int] | None = None) -> list[int
 
     Inputs, constants, state and next state are not counted, nor is a kernel's scratch space.
     """
+    return _live_bytes(graph, byte_sizes(graph, sizes))
+
+
+def peak_memory(graph: Graph, sizes: Mapping[str, int] | None = None) -> int:
+    """An estimate of the bytes that a run needs beyond the graph's inputs and state.
+
+    It holds for the nodes as they stand, so optimise the graph first. `sizes` gives the named
+    sizes; any other is taken to be typical.
+    """
+    return max(live_bytes(graph, sizes), default=0)
+
+
+def _live_bytes(graph: Graph, size: ByteSize) -> list[int]:
     buffers: dict[Tensor, Tensor] = {}
     born: dict[Tensor, int] = {}
     last_read: dict[Tensor, int] = {}
@@ -42,21 +62,23 @@ def live_bytes(graph: Graph, sizes: Mapping[str, int] | None = None) -> list[int
     for value in graph.updates.values():
         born.pop(buffers[value], None)
 
+    inner_bytes = cache(partial(_inner_bytes, size=size))
     changes = [0] * (len(graph.nodes) + 1)
     for tensor, position in born.items():
-        size = byte_size(tensor, sizes)
-        changes[position] += size
-        changes[last_read[tensor] + 1] -= size
+        changes[position] += size(tensor)
+        changes[last_read[tensor] + 1] -= size(tensor)
     return [
-        level + max((peak_memory(body, sizes) for body in node.op.bodies), default=0)
+        level + inner_bytes(node.op, tuple(x.type for x in node.inputs))
+        if node.op.bodies or isinstance(node.op, Composite)
+        else level
         for node, level in zip(graph.nodes, accumulate(changes), strict=False)
     ]
 
 
-def peak_memory(graph: Graph, sizes: Mapping[str, int] | None = None) -> int:
-    """An estimate of the bytes that a run needs beyond the graph's inputs and state.
-
-    It holds for the nodes as they stand, so optimise the graph first. `sizes` gives the named
-    sizes; any other is taken to be typical.
-    """
-    return max(live_bytes(graph, sizes), default=0)
+def _inner_bytes(op: Op, operands: Sequence[TensorType], size: ByteSize) -> int:
+    """What the nodes of a body or of an expansion need."""
+    if op.bodies or not isinstance(op, Composite):
+        return max(level for body in op.bodies for level in [0, *_live_bytes(body, size)])
+    inputs = [placeholder(type, f"operand_{index}") for index, type in enumerate(operands)]
+    result = op.expand(*inputs)
+    return max(max(_live_bytes(body_graph(inputs, [result]), size)) - size(result), 0)

@@ -61,9 +61,9 @@ def _passes(options: Options) -> Iterator[tuple[str, Pass]]:
         yield "atrous", fold_atrous if options.atrous == "dilated" else fuse_atrous
     yield "forms", lambda graph: choose_forms_by(graph, chooser)
     yield "layout", choose_layouts
-    yield "memory", apply_pending_mode
     if not options.target.is_cuda:
         yield "kernels", choose_cpu_kernels
+    yield "memory", apply_pending_mode  # last, as a budget must count the tensors that will exist
     yield "schedule", schedule
 
 

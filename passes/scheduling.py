@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from gradir.ir import Graph, Node, Role, Tensor, upstream
-from gradir.passes.footprint import byte_size
+from gradir.passes.footprint import byte_sizes
 
 _STRONG_REDUCTION = 8
 """A node whose result is this many times smaller than an operand runs as early as it can."""
@@ -32,6 +32,7 @@ class NaturalOrder:
     """
 
     def __init__(self, graph: Graph) -> None:
+        self.size = byte_sizes(graph)
         self._binders = graph.binders
         kept = [*graph.inputs.values(), *graph.variables.values(), *graph.results]
         nodes = upstream(kept, operands=self.operands)
@@ -67,8 +68,12 @@ class NaturalOrder:
 
     def _forward_goals(self, nodes: Sequence[Node], forward: set[Node]) -> list[Node]:
         read = {operand.node for node in forward for operand in node.inputs}
-        goals = [n for n in nodes if n in forward and (n not in read or _reduces_strongly(n))]
+        goals = [n for n in nodes if n in forward and (n not in read or self._reduces(n))]
         return sorted(goals, key=self._depth.__getitem__)
+
+    def _reduces(self, node: Node) -> bool:
+        largest = max((self.size(operand) for operand in node.inputs if operand.inputs), default=0)
+        return sum(map(self.size, node.outputs)) * _STRONG_REDUCTION <= largest
 
     def _backward_goals(self, nodes: Sequence[Node], results: Sequence[Tensor]) -> list[Node]:
         ranks = {
@@ -104,11 +109,6 @@ def _forward_nodes(nodes: Sequence[Node]) -> set[Node]:
     return forward
 
 
-def _reduces_strongly(node: Node) -> bool:
-    largest = max((byte_size(operand) for operand in node.inputs if operand.inputs), default=0)
-    return sum(map(byte_size, node.outputs)) * _STRONG_REDUCTION <= largest
-
-
 def _hasten_freeing_nodes(graph: Graph, order: NaturalOrder) -> list[Node]:
     """Keep to `order`, but run at once each node that can run and frees as much as it takes."""
     nodes = [*order.forward, *order.backward]
@@ -123,7 +123,7 @@ def _hasten_freeing_nodes(graph: Graph, order: NaturalOrder) -> list[Node]:
 
     def pays(node: Node) -> bool:
         dying = {x for x in node.inputs if x in freeable and len(readers[x]) == 1}
-        return bool(dying) and sum(map(byte_size, dying)) >= sum(map(byte_size, node.outputs))
+        return bool(dying) and sum(map(order.size, dying)) >= sum(map(order.size, node.outputs))
 
     done: dict[Node, None] = {}
     for planned in nodes:

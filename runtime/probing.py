@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from gradir.ir import Array, Constant, Graph, Node, Target, Tensor, rebuild
 from gradir.ir.effects import Effect
 from gradir.ir.leaves import placeholder
-from gradir.passes.footprint import byte_size
+from gradir.passes.footprint import ByteSize, byte_sizes
 from gradir.runtime.executable import Executable
 
 _STRETCH_BYTES = 128 * 2**20
@@ -26,7 +26,9 @@ def probe(
     live |= {graph.variables[name]: array for name, array in graph.state.items()}
     live |= {n.outputs[0]: n.op.value for n in graph.nodes if isinstance(n.op, Constant)}
     yield from live.items()
-    for stretch in _stretches([n for n in graph.nodes if n.outputs[0] not in live]):
+    for stretch in _stretches(
+        [n for n in graph.nodes if n.outputs[0] not in live], byte_sizes(graph)
+    ):
         values = _run(stretch, live, target)
         yield from values.items()
         finished = set(stretch)
@@ -37,7 +39,7 @@ def probe(
         }
 
 
-def _stretches(nodes: Sequence[Node]) -> Iterator[Sequence[Node]]:
+def _stretches(nodes: Sequence[Node], byte_size: ByteSize) -> Iterator[Sequence[Node]]:
     """A size that depends on data is known only to the run that finds it: that run is the last."""
     start = size = 0
     for end, node in enumerate(nodes, 1):

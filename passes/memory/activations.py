@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
-from functools import cache
 
 from gradir.ir import Graph, Node, Tensor
 from gradir.ir.leaves import NamedLeaf
-from gradir.passes.footprint import byte_size
 from gradir.passes.scheduling import NaturalOrder
 
 _NEVER_SMALL = 16
@@ -21,7 +19,7 @@ class Activations:
     def __init__(self, graph: Graph) -> None:
         order = NaturalOrder(graph)
         self.graph, self.forward, self.backward = graph, order.forward, order.backward
-        self.size = cache(byte_size)
+        self.size = order.size
         self.position = {node: position for position, node in enumerate(self.forward)}
         self.last_use = {x: self.position[node] for node in self.forward for x in node.inputs}
         """The position of the last forward node that reads a tensor."""

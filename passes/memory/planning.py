@@ -96,7 +96,9 @@ def _inverted(activations: Activations, couplings: list[Coupling]) -> Graph:
     inverted = {c.x for c in couplings if len(c.x.node.outputs) == 1} & activations.droppable
     streams = {tensor for c in couplings for tensor in (c.y, *c.sources)}
     branches = {tensor for c in couplings for tensor in c.branch} - streams
-    segmenter = Segmenter(activations, activations.droppable - inverted - streams - branches)
+    outside = activations.droppable - inverted - streams - branches
+    end = max(activations.position[c.y.node] for c in couplings) + 1
+    segmenter = Segmenter(activations, outside, stored_from=end)
     # Segments below the size of a unit would keep more boundaries, and not lower the peak.
     unit = 2 * max(activations.saved_bytes(c.branch) for c in couplings)
     lowest = segmenter.lowest_limit()

@@ -15,6 +15,7 @@ from gradir.ir import Graph, Node, Role, Tensor, Variable, derived_from, rebuild
 from gradir.ops.fence import Fence
 from gradir.passes.memory.activations import Activations
 from gradir.passes.memory.couplings import Coupling
+from gradir.passes.memory.pacing import pace
 
 
 def recover(
@@ -31,15 +32,15 @@ class _Recovery:
         self._activations = activations
         self._dropped, self._missing = dropped, set(dropped)
         self._inverses = {c.x.node: c for c in couplings if c.x in dropped}
+        self._new = pace(activations, dropped)
         self._stand_ins: dict[Tensor, Tensor] = {}
-        """What is read in place of an original tensor."""
-        self._unawaited = list(activations.forward)
+        """What backward nodes read in place of a forward tensor."""
+        self._unawaited = [self._new[node.outputs[0]].node for node in activations.forward]
         self._gate = ops.constant(0.0)
         self._fenced: dict[Tensor, Tensor] = {}
         """The kept tensors that have passed the present gate."""
 
     def run(self) -> Graph:
-        new: dict[Tensor, Tensor] = {}
         for node in self._activations.backward:
             if wanted := [operand for operand in node.inputs if operand in self._missing]:
                 with derived_from(node.origin.as_role(Role.RECOMPUTE)):
@@ -47,13 +48,13 @@ class _Recovery:
                 for step in upstream(wanted, operands=self._missing_operands):
                     with derived_from(step.origin.as_role(Role.RECOMPUTE)):
                         self._recover(step)
-            results = rebuild(node, [new.get(x, self._current(x)) for x in node.inputs])
-            new.update(zip(node.outputs, results, strict=True))
+            results = rebuild(node, [self._current(x) for x in node.inputs])
+            self._new.update(zip(node.outputs, results, strict=True))
             self._unawaited.append(results[0].node)
-        return self._activations.graph.replace(mapping=lambda t: new.get(t, t), memory=None)
+        return self._activations.graph.replace(mapping=lambda t: self._new.get(t, t), memory=None)
 
     def _current(self, tensor: Tensor) -> Tensor:
-        return self._stand_ins.get(tensor, tensor)
+        return self._stand_ins.get(tensor, self._new.get(tensor, tensor))
 
     def _open_gate(self) -> None:
         """Await the fewest tensors that imply every node so far which reads a large tensor."""

@@ -17,15 +17,20 @@ _PRECISION = 100
 
 
 class Segmenter:
-    """Chooses which of the `candidates` to drop. A limit counts the bytes of candidates only."""
+    """Chooses which of the `candidates` to drop. A limit counts the bytes of candidates only.
 
-    def __init__(self, activations: Activations, candidates: Set[Tensor]) -> None:
-        self._activations = activations
+    The segment that is not dropped starts at the position `stored_from` or later.
+    """
+
+    def __init__(
+        self, activations: Activations, candidates: Set[Tensor], stored_from: int = 0
+    ) -> None:
+        self._activations, self._stored_from = activations, stored_from
         self._made = [[y for y in node.outputs if y in candidates] for node in activations.forward]
         saved = [activations.saved_bytes(results) for results in self._made]
         self._saved_from = list(accumulate(reversed(saved), initial=0))[::-1]
         self.highest_limit = self._saved_from[0]
-        """The limit under which nothing is dropped."""
+        """No higher limit would drop less."""
 
     def lowest_limit(self) -> int:
         """For n equal layers, this gives about the square root of 2n segments."""
@@ -50,7 +55,7 @@ class Segmenter:
 
     def _cuts(self, limit: int) -> list[int] | None:
         cuts, start, room = [], 0, limit
-        while self._saved_from[start] > room:
+        while self._saved_from[start] > room or start < self._stored_from:
             cut = self._next_cut(start, room)
             if cut is None:
                 return None
@@ -79,7 +84,7 @@ class Segmenter:
                 end = last_use.get(tensor, position)
                 dying[end] = dying.get(end, 0) + size(tensor)
             boundary -= dying.pop(position, 0)
-            if boundary + rest <= room:
+            if boundary + rest <= room and position + 1 >= self._stored_from:
                 return position + 1, boundary
             if segment and boundary <= room and boundary / segment <= best_ratio:
                 best, best_ratio = (position + 1, boundary), boundary / segment

@@ -1,4 +1,4 @@
-"""Describe a model: its inputs, outputs, parameters and FLOPs, and what blocks a gradient."""
+"""Describe a model: inputs, outputs, parameters, FLOPs, memory, and what blocks a gradient."""
 
 from __future__ import annotations
 
@@ -10,7 +10,9 @@ import gradir as gr
 from gradir.autodiff import pull_back
 from gradir.autodiff.reverse import seed_for
 from gradir.ir.dims import substitute
+from gradir.passes import peak_memory, schedule
 from gradir.passes.flops import count_flops
+from gradir.passes.memory.modes import format_size
 from gradir.tools.commands import flags
 from gradir.tools.commands.printing import print_table, say, with_prefix
 from gradir.tools.commands.sizes import example_sizes
@@ -57,6 +59,8 @@ def _totals(graph: gr.Graph, sizes: Mapping[str, int]) -> Iterator[tuple[str, st
     given = ", ".join(f"{name}={size}" for name, size in sizes.items())
     amount = with_prefix(flops) if isinstance(flops, int) else "depends on the data"
     yield "FLOPs", f"{amount} at {given}" if given else amount
+    peak = f"about {format_size(peak_memory(schedule(graph), sizes))} beyond inputs and state"
+    yield "peak memory", f"{peak} at {given}" if given else peak
 
 
 def _gradient_findings(graph: gr.Graph) -> Iterator[str]:
