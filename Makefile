@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # PyTorch, TensorFlow and JAX are large, and stay out of the main environment.
 PEERS ?= .venv-peers
 
-.PHONY: demo test test-peers bench lint
+.PHONY: demo test test-peers bench lint lint-page
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/atrous_mnist.py

@@ -20,6 +20,7 @@ COMMANDS = [
     "optimize",
     "run",
     "inspect",
+    "view",
     "profile",
     "check",
     "ops",

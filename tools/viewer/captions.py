@@ -17,6 +17,7 @@ from gradir.tools.viewer.scene import Change, Kind, Scene, Vertex, shorten
 _LONGEST = 40
 _GENERATED_NAME = re.compile(r"^_?\d+$|_output_\d+|::|^val_\d+$")
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+_INNERMOST_BRACKETS = re.compile(r"\w*\([^()]*\)")
 _NARROW, _WIDE = " !'(),./:;I[]fijlrt|", "%@MWmw…"
 
 
@@ -37,7 +38,7 @@ def _describe(scene: Scene, vertex: Vertex) -> Caption:
     if vertex.kind is not Kind.OP:
         name = vertex.name.removeprefix("/".join(vertex.scope) + "/")
         fitted = name if len(name) <= _LONGEST else "…" + name[1 - _LONGEST :]
-        return Caption(fitted, vertex.types[0])
+        return Caption(fitted, short_type(vertex.types[0]))
     if vertex.name and not _GENERATED_NAME.search(vertex.name):
         return Caption(vertex.op, vertex.name.removeprefix("/".join(vertex.scope) + "/"))
     producers = [scene.vertices[operand.vertex] for operand in vertex.operands]
@@ -53,6 +54,13 @@ def _summary(scene: Scene, block: Block) -> str:
         return size
     forward = Counter(v.op for v in present if v.kind is Kind.OP and v.role is Role.FORWARD)
     return ", ".join([size, *(f"{count} {op}" for op, count in forward.most_common(2))])
+
+
+def short_type(text: str) -> str:
+    """In a long type, the insides of size expressions give way before whole axes do."""
+    while len(text) > _LONGEST and _INNERMOST_BRACKETS.search(text):
+        text = _INNERMOST_BRACKETS.sub("…", text)
+    return text
 
 
 def printable(text: str) -> str:

@@ -135,7 +135,7 @@ def _differences(
     if old.attributes != new.attributes:
         was, now = dict(old.attributes), dict(new.attributes)
         for name in was | now:
-            if was.get(name) != now.get(name) and name != "node":
+            if was.get(name) != now.get(name):
                 yield name, was.get(name, "none"), now.get(name, "none")
     if old.types != new.types:
         yield "type", ", ".join(old.types), ", ".join(new.types)

@@ -6,8 +6,9 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 
 from gradir.ir import Role
-from gradir.tools.viewer.blocks import Block, Item, build_blocks, first_opened
-from gradir.tools.viewer.captions import caption_of, printable
+from gradir.tools.viewer.blocks import Block, Item, first_opened, vertices_of
+from gradir.tools.viewer.captions import caption_of, printable, short_type
+from gradir.tools.viewer.grouping import build_blocks
 from gradir.tools.viewer.layout import run_graphviz
 from gradir.tools.viewer.placement import Grouping
 from gradir.tools.viewer.scene import Change, Kind, Scene
@@ -71,7 +72,7 @@ class _DotWriter:
                 yield indent + self._box(child)
 
     def _box(self, item: Item) -> str:
-        members = item.vertices() if isinstance(item, Block) else [item]
+        members = vertices_of(item)
         vertices = [self.scene.vertices[index] for index in members]
         name = self.names[item] if isinstance(item, Block) else f"node{item}"
         self.shown_as |= dict.fromkeys(members, name)
@@ -101,7 +102,7 @@ class _DotWriter:
                     is_upward = producer.role is vertex.role is Role.GRADIENT
                     types = found.setdefault((tail, head, producer.role, is_upward), {})
                     if producer.kind is Kind.OP and vertex.kind is Kind.OP:
-                        types[self.scene.type_of(operand)] = None
+                        types[short_type(self.scene.type_of(operand))] = None
         for (tail, head, role, is_upward), types in found.items():
             colour = (_NEUTRAL if self.is_comparison else _COLOURS[role])[0]
             ends = f"{head} -> {tail} [dir=back, " if is_upward else f"{tail} -> {head} ["

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from gradir.ir import Role
-from gradir.tools.viewer.blocks import Block, Item, build_blocks, first_opened
-from gradir.tools.viewer.captions import Caption, caption_of, text_width
+from gradir.tools.viewer.blocks import Block, Item, first_opened
+from gradir.tools.viewer.captions import Caption, caption_of, printable, short_type, text_width
+from gradir.tools.viewer.grouping import build_blocks
 from gradir.tools.viewer.layout import Box, Wire, lay_out
 from gradir.tools.viewer.links import Arrow, Port, find_arrows
 from gradir.tools.viewer.scene import Kind, Scene, Vertex, shorten
@@ -98,7 +99,7 @@ class _Drawing:
                 for end in ends
             )
             if not has_type_on_box and not arrow.is_removed and not marks & written:
-                labels[arrow] = shorten(arrow.label, _LONGEST_LABEL)
+                labels[arrow] = printable(shorten(short_type(arrow.label), _LONGEST_LABEL))
                 written |= marks
         return labels
 

@@ -74,22 +74,16 @@ class _Reader:
             if attribute.type == AttributeProto.TENSOR:
                 return self._add_tensor(node.output[0], attribute.t)
         notes = {entry.key: entry.value for entry in node.metadata_props}
-        name = node.name
         site = notes.get(conventions.SITE_KEY, "")
         role = notes.get(conventions.ROLE_KEY, "")
-        domain = [("domain", node.domain)] if node.domain else []
         vertex = Vertex(
             kind=Kind.OP,
             op=node.op_type,
             name=", ".join(filter(None, node.output)),
             types=tuple(_type_text(self.types.get(output)) for output in node.output),
-            attributes=(
-                *([("node", name)] if name else []),
-                *domain,
-                *[(each.name, _attribute_text(each)) for each in node.attribute],
-            ),
-            scope=self.within + split_scope(notes.get(conventions.SCOPE_KEY, _folder(name))),
-            source=notes.get(conventions.SOURCE_KEY, ""),
+            attributes=describe_attributes(node),
+            scope=self.within + split_scope(notes.get(conventions.SCOPE_KEY, _folder(node.name))),
+            source=notes.get(conventions.SOURCE_KEY, node.name),
             site=int(site) if site.isdecimal() else self._fresh_site(),
             role=Role(role) if role in list(Role) else Role.FORWARD,
             region=notes.get(conventions.REGION_KEY, ""),
@@ -146,6 +140,11 @@ class _Reader:
         self.scene.assumed |= {d.dim_param: 1 for d in tensor.shape.dim if d.dim_param}
         sizes = [dim.dim_value if dim.HasField("dim_value") else 1 for dim in tensor.shape.dim]
         return math.prod(sizes) * int(helper.tensor_dtype_to_np_dtype(tensor.elem_type).itemsize)
+
+
+def describe_attributes(node: NodeProto) -> tuple[tuple[str, str], ...]:
+    domain = [("domain", node.domain)] if node.domain else []
+    return (*domain, *[(each.name, _attribute_text(each)) for each in node.attribute])
 
 
 def _folder(name: str) -> str:

@@ -14,6 +14,7 @@ from gradir.tools.viewer.scene import Kind, Scene
 
 T = TypeVar("T")
 Scope: TypeAlias = tuple[str, ...]
+UPDATE_LABEL = "update"
 FEW_TERMINALS = 8
 """Up to this many inputs or outputs are drawn at the top level; more would crowd it."""
 
@@ -40,7 +41,7 @@ def place_vertices(scene: Scene) -> list[tuple[Level, ...]]:
         result = [Level(Grouping.SCOPE, name) for name in scope]
         if region:
             result.insert(starts[region], Level(Grouping.REGION, region))
-        return (*result, Level(Grouping.UPDATE, "update")) if is_update else tuple(result)
+        return (*result, Level(Grouping.UPDATE, UPDATE_LABEL)) if is_update else tuple(result)
 
     paths = [
         levels(scope, region, vertex.role is Role.UPDATE)

@@ -88,6 +88,17 @@ class Scene:
         )
         return self.add(output)
 
+    def attach_state(self) -> None:
+        """Files record no origin for state, so read it off the update that each tensor takes."""
+        for vertex, readers in zip(self.vertices, self.readers, strict=True):
+            if vertex.kind in (Kind.PARAMETER, Kind.STATE):
+                updates = [
+                    self.vertices[i] for i in readers if self.vertices[i].role is Role.UPDATE
+                ]
+                if updates:
+                    vertex.site = updates[-1].site
+                    vertex.role = Role.UPDATE if len(updates) == len(readers) else vertex.role
+
     def type_of(self, operand: Operand) -> str:
         return self.vertices[operand.vertex].types[operand.result]
 

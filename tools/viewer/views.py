@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import html
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -34,7 +36,8 @@ class View:
     @cached_property
     def html(self) -> str:
         """The whole page."""
-        return render_page(self._title, self._steps, self._start)
+        with _without_collection():
+            return render_page(self._title, self._steps, self._start)
 
     def save(self, path: PathLike) -> None:
         """Write the page as `.html`, or the graph that it opens on as `.svg` or `.dot`."""
@@ -52,6 +55,18 @@ class View:
 
     def __repr__(self) -> str:
         return f"<View of {self._title}: save() writes it to a file>"
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Millions of objects are made and nearly all kept, so looking for garbage doubles the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def view(
@@ -79,6 +94,7 @@ def view(
     )
 
 
+@_without_collection()
 def view_subjects(
     subject: Subject,
     other: Subject | None,

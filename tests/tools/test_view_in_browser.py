@@ -1,0 +1,170 @@
+"""Drives the page as a user does. The `tab` fixture fails on a console message or a request."""
+
+from itertools import combinations
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+
+import gradir as gr
+from gradir.tools.viewer import page
+from tests.support.browser import browser, tab  # noqa: F401
+from tests.support.viewed import AWKWARD_NAMES, awkward_graph, chain, dilated_pair, layered_step
+
+# ruff: noqa: F811 - the tests name the imported fixtures
+
+
+@pytest.fixture(scope="module")
+def layers():
+    return gr.view(layered_step(8), passes=False)
+
+
+def test_blocks_open_and_close_and_boxes_never_overlap(tab, layers):
+    tab.show(layers)
+    overview = tab.titles()
+    assert {"x", "layer0", "layer7", "loss"} <= set(overview) and "Tanh" not in overview
+
+    tab.box("layer1").dblclick()
+    assert {"dense", "norm", "Tanh"} <= set(tab.titles())
+    tab.box("dense").locator(".toggle").click()
+    assert {"MatMul", "kernel", "update"} <= set(tab.titles())
+    assert "f32[batch, 4]" in tab.page.locator(".arrow text").all_text_contents()
+    tab.find("layer2/norm gamma")
+    boxes = tab.page.locator(":is(.node, .block):not(.open) > .shape, .port rect").evaluate_all(
+        "all => all.map(each => each.getBoundingClientRect().toJSON())"
+    )
+    for a, b in combinations(boxes, 2):
+        apart = [a["right"] <= b["left"], b["right"] <= a["left"]]
+        assert any([*apart, a["bottom"] <= b["top"], b["bottom"] <= a["top"]])
+
+    tab.press("Backspace")
+    assert "gamma" not in tab.titles()
+    tab.press("0")
+    assert tab.titles() == overview
+
+
+def test_search_select_and_jump_between_forward_and_gradient(tab, layers):
+    tab.show(layers)
+    tab.press("/")
+    tab.page.keyboard.type("matmul layer3")
+    assert tab.text("#results p") == "3 found"
+    tab.press("Enter")
+    assert tab.titles(".selected.forward") == ["MatMul"]
+    assert tab.titles(".related.gradient") == ["MatMul", "MatMul"]
+    for fact in ["layer3/dense", "viewed.py:", "f32[batch, 4]", "32 FLOP", "16 B", "transpose_a"]:
+        assert fact in tab.text()
+
+    tab.page.get_by_role("button", name="Go to gradient").click()
+    assert tab.titles(".selected.gradient") == tab.titles(".related.forward") == ["MatMul"]
+    tab.press("g")
+    assert tab.titles(".selected.forward") == ["MatMul"]
+
+    tab.box("kernel").click()
+    tab.press("g")
+    assert "f32[4, 4]" in tab.text() and tab.titles(".selected.gradient") == ["MatMul"]
+
+
+def test_isolating_hiding_and_the_keyboard(tab, layers):
+    tab.show(layers)
+    everything = tab.titles()
+    tab.find("tanh layer2 forward")
+    tab.press("a")
+    assert {"x", "layer1"} <= set(tab.titles()) and not {"layer3", "loss"} & set(tab.titles())
+    assert not tab.titles(".node.gradient")
+    tab.press("d")
+    assert "loss" in tab.titles() and "x" not in tab.titles()
+    tab.press("Escape")
+    tab.page.locator("#legend .gradient").click()
+    assert tab.titles(".node.forward") and not tab.page.locator("#world .node.gradient").count()
+
+    tab.press("0", "ArrowDown")
+    (top,) = tab.titles(".selected")
+    tab.press("h")
+    assert top not in tab.titles()
+    tab.press("Escape")
+    assert tab.titles() == everything
+    tab.box("layer4").click()
+    tab.press("ArrowDown", "Enter")
+    assert tab.titles(".open") == ["layer5"]
+
+
+def test_pan_zoom_theme_and_vector_export(tab, layers):
+    tab.show(layers)
+    before = tab.box("layer0").bounding_box()
+    tab.page.mouse.move(50, 400)
+    tab.page.mouse.down()
+    tab.page.mouse.move(90, 430)
+    tab.page.mouse.up()
+    moved = tab.box("layer0").bounding_box()
+    assert (moved["x"] - before["x"], moved["y"] - before["y"]) == pytest.approx((40, 30), abs=0.1)
+    tab.press("+")
+    assert tab.box("layer0").bounding_box()["width"] > 1.2 * before["width"]
+
+    def brightness():
+        colour = tab.page.evaluate("getComputedStyle(document.body).backgroundColor")
+        return int(colour.removeprefix("rgb(").partition(",")[0])
+
+    assert brightness() > 200
+    tab.press("t")
+    assert brightness() < 50
+    with tab.page.expect_download() as download:
+        tab.page.click("#save")
+    picture = ElementTree.parse(download.value.path())
+    assert "layer7" in [text.text for text in picture.iterfind(".//{*}text")]
+    assert all(rect.get("fill").startswith("rgb(") for rect in picture.iterfind(".//{*}rect"))
+
+
+def test_stepping_through_the_passes(tab, monkeypatch):
+    monkeypatch.setattr(page, "_LARGEST_PLAIN_DATA", 1000)  # as large graphs are stored
+    tab.show(gr.view(dilated_pair(), atrous="space-to-batch", device="cpu"))
+    assert not tab.titles(".kind-region")
+    tab.step("atrous")
+    (region,) = tab.titles(".kind-region")
+    assert region.startswith("space-to-batch")
+    tab.find("Reblock")
+    assert tab.titles(".selected.is-added") == ["Reblock"]
+    tab.press("[")
+    tab.page.locator("#steps [aria-current=true]", has_not_text="atrous").wait_for()
+    tab.step("optimised")
+    assert tab.titles(".kind-region") == [region] and not tab.titles(".is-added")
+
+
+def test_a_comparison_marks_each_kind_of_change(tab):
+    before, after = chain([gr.sin, gr.exp, gr.tanh]), chain([gr.sin, gr.cos, gr.tanh], factor=3)
+    tab.show(gr.view(before, diff=after))
+    assert tab.titles(".is-added") == ["Cos"] and tab.titles(".is-removed") == ["Exp"]
+    assert sorted(tab.titles(".is-changed")) == ["Tanh", "w"]
+    tab.box("Tanh").click()
+    assert (tab.text("#panel del"), tab.text("#panel ins")) == ("Exp", "Cos")
+
+
+def test_measurements_point_at_the_first_nan(tab):
+    graph = chain([gr.sin, gr.log, gr.exp])
+    tab.show(gr.view(graph, inputs={"x": np.array([0.5, 1, -0.5])}, device="cpu"))
+    tab.page.get_by_role("button", name="First NaN: Log").click()
+    assert tab.titles(".selected") == ["Log"] and "NaN1 (33.3%)" in tab.text()
+    assert tab.titles(":has(> .fault)") == ["Log", "Exp"]
+    assert tab.page.locator("#panel .histogram").count() == 1
+    assert "peak 24 B" in tab.text("#timeline")
+    for overlay, selector in [("time", ".note"), ("memory", ".note"), ("values", ".bars")]:
+        tab.page.select_option("#overlay", overlay)
+        assert tab.page.locator(f".by-{overlay} .node {selector}").count()
+    tab.page.locator("#timeline svg").click(position={"x": 5, "y": 50})
+    assert tab.titles(".selected") == ["Mul"]
+
+
+def test_names_stay_text(tab):
+    tab.show(gr.view(awkward_graph()))
+    assert set(AWKWARD_NAMES) <= set(tab.titles(".node"))
+    assert {name.replace("/", "") for name in AWKWARD_NAMES} == set(tab.titles(".block"))
+    for name in AWKWARD_NAMES[:2]:
+        tab.find(f"input {name}")
+        assert name in tab.text()
+    assert tab.page.locator("img").count() == 0
+
+
+def test_a_notebook_shows_the_page_in_a_frame(tab):
+    tab.load(f"<!DOCTYPE html><meta charset=utf-8>{gr.view(awkward_graph())._repr_html_()}")
+    titles = tab.page.frame_locator("iframe").locator(".node > .title")
+    titles.first.wait_for()
+    assert set(AWKWARD_NAMES) <= set(titles.all_text_contents())
