@@ -10,7 +10,8 @@ from gradir.ir import Graph
 from gradir.passes import pipeline, reduce_memory, simplify
 from gradir.passes.report import Report
 from gradir.runtime import CudaOptions, Session
-from gradir.runtime.devices import choose_target
+from gradir.runtime.devices import DEFAULT_SETTINGS, choose_target, require_device
+from gradir.runtime.tuning import DeviceTimer
 
 
 def optimize(
@@ -19,14 +20,18 @@ def optimize(
     device: str = "auto",
     atrous: str = "auto",
     sizes: Mapping[str, int] | None = None,
+    tune: bool = False,
     report: Report | None = None,
 ) -> Graph:
     """The same function, rewritten to run fast on `device`, which this machine need not have.
 
     `atrous` is "auto", "space-to-batch" or "dilated". `sizes` fixes named sizes; the others stay
-    dynamic, and are assumed to be typical. `report` is filled with what each pass did.
+    dynamic, and are assumed to be typical. With `tune`, the forms of each convolution are timed on
+    the device, which must then be present. `report` is filled with what each pass did.
     """
-    options = pipeline.Options(target=choose_target(device), atrous=atrous, report=report)
+    target = require_device(device) if tune else choose_target(device)
+    timer = DeviceTimer(target, DEFAULT_SETTINGS) if tune else None
+    options = pipeline.Options(target=target, atrous=atrous, timer=timer, report=report)
     return pipeline.optimize(pipeline.fix_sizes(graph, sizes), options)
 
 
@@ -36,6 +41,7 @@ def compile(
     device: str = "auto",
     atrous: str = "auto",
     sizes: Mapping[str, int] | None = None,
+    tune: bool = False,
     report: Report | None = None,
     threads: int | None = None,
     cuda: CudaOptions | None = None,
@@ -45,7 +51,14 @@ def compile(
     `device` is "auto", "cpu", "cuda" or "cuda:N". The other options are those of `optimize`.
     """
     return Session(
-        graph, device=device, atrous=atrous, sizes=sizes, report=report, threads=threads, cuda=cuda
+        graph,
+        device=device,
+        atrous=atrous,
+        sizes=sizes,
+        tune=tune,
+        report=report,
+        threads=threads,
+        cuda=cuda,
     )
 
 

@@ -12,7 +12,7 @@ from gradir.ir.dims import names_in
 from gradir.ir.errors import suggest
 from gradir.passes.atrous import fold_atrous, fuse_atrous, fuse_where_faster
 from gradir.passes.forms import choose_forms_by
-from gradir.passes.forms.choice import Chooser
+from gradir.passes.forms.choice import Chooser, Timer
 from gradir.passes.kernels import choose_cpu_kernels
 from gradir.passes.layout import choose_layouts
 from gradir.passes.memory import apply_pending_mode
@@ -31,6 +31,7 @@ class Options:
     target: Target = CPU
     atrous: str = "auto"
     sizes: Mapping[str, int] | None = None
+    timer: Timer | None = None
     report: Report | None = None
 
     def __post_init__(self) -> None:
@@ -53,7 +54,7 @@ def optimize(graph: Graph, options: Options) -> Graph:
 
 
 def _passes(options: Options) -> Iterator[tuple[str, Pass]]:
-    chooser = Chooser(options.target)
+    chooser = Chooser(options.target, options.timer)
     yield "simplify", simplify
     if options.atrous == "auto":
         yield "atrous", lambda graph: fuse_where_faster(graph, chooser)

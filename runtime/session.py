@@ -18,6 +18,7 @@ from gradir.passes.precision.refresh import REFRESH, assume_refresh
 from gradir.runtime.devices import CudaOptions, Settings, require_device
 from gradir.runtime.executable import Executable
 from gradir.runtime.state import StateBuffers
+from gradir.runtime.tuning import DeviceTimer
 
 _CACHED_SHAPES = 8
 Signature: TypeAlias = frozenset[Any]
@@ -33,6 +34,7 @@ class Session:
         device: str = "auto",
         threads: int | None = None,
         cuda: CudaOptions | None = None,
+        tune: bool = False,
         **options: Any,
     ) -> None:
         if not isinstance(graph, Graph):
@@ -41,7 +43,9 @@ class Session:
                 hint='write gr.Graph({"y": y})',
             )
         self.settings = Settings(threads=threads, cuda=CudaOptions() if cuda is None else cuda)
-        self._options = Options(target=require_device(device), **options)
+        target = require_device(device)
+        timer = DeviceTimer(target, self.settings) if tune else None
+        self._options = Options(target=target, timer=timer, **options)
         self._graph = fix_sizes(graph, self._options.sizes)
         self._is_bound = bool(graph.updates) or self._options.target.is_cuda
         changing = {name: graph.state[name] for name in graph.updates}

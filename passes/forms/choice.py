@@ -84,7 +84,11 @@ class Chooser:
         promising = {trio for trio, table in costs.items() if _cheapest(table) != DIRECT}
         shared = _shared_images(graph, list(costs), promising)
         for trio, table in costs.items():
-            totals = {form: cost + _border_cost(trio, form, shared) for form, cost in table.items()}
+            fastest = min((form for form in table if form != DIRECT), key=table.__getitem__)
+            speed = table[fastest] / _modelled_cost(trio.fast_problem, fastest)  # of this device
+            totals = {
+                form: table[form] + speed * _border_cost(trio, form, shared) for form in table
+            }
             best = min(cost for form, cost in totals.items() if form != DIRECT)
             basis = "measured" if self._timer else "estimated"
             reason = f"the best other form takes {best / totals[DIRECT]:.2f} of the time, {basis}"

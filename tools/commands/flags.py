@@ -54,11 +54,18 @@ def add_optimization(parser: ArgumentParser) -> None:
     add_device(parser)
     help = "how to run dilated convolutions (default: the faster way)"
     parser.add_argument("--atrous", choices=ATROUS_MODES, default="auto", help=help)
+    help = "time the forms of each convolution on the device, and cache the results"
+    parser.add_argument("--tune", action="store_true", help=help)
 
 
 def optimization(args: Namespace) -> dict[str, Any]:
     """What `add_optimization`'s flags say, as arguments of `gr.optimize` and `gr.compile`."""
-    return {"device": args.device, "atrous": args.atrous, "sizes": dict(args.size)}
+    return {
+        "device": args.device,
+        "atrous": args.atrous,
+        "sizes": dict(args.size),
+        "tune": args.tune,
+    }
 
 
 def add_precision(parser: ArgumentParser) -> None:
