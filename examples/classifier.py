@@ -27,9 +27,11 @@ def main() -> None:
     labels = gr.input("labels", ("batch",), "int64")
     x = nn.relu(nn.Conv2d("conv1", 1, 8, 5, strides=2)(image))
     x = nn.relu(nn.Conv2d("conv2", 8, 16, 3, strides=2)(x))
-    features = nn.relu(nn.Conv2d("conv3", 16, 48, 3)(x)).named("features")
-    logits = nn.Dense("head", 48, 10)(features.max((1, 2))).named("logits")
-    loss = gr.mean(nn.sparse_softmax_cross_entropy_with_logits(labels, logits))
+    features = nn.relu(nn.Conv2d("conv3", 16, 32, 5)(x)).named("features")
+    evidence = nn.Dense("head", 32, 10, use_bias=False)(features).max((1, 2))
+    logits = (evidence - 5).named("logits")  # on blank paper, no digit is there
+    # Asking of each digit whether it is there lets the network see two in one picture.
+    loss = gr.mean(nn.sigmoid_cross_entropy_with_logits(nn.one_hot(labels, 10), logits))
 
     digits, held_out = load_digits()
     session = gr.compile(gr.training_step(gr.Graph({"loss": loss}), optim.Adam(0.01)))

@@ -59,9 +59,9 @@ def main() -> None:
     heat = session.run({"image": images, "class": classes})["heat"]
     draw(images, classes, heat, args.picture)
 
-    on_left = np.split(heat, 2, axis=2)[0].sum((1, 2)) / heat.sum((1, 2))
-    on_digit = np.concatenate([on_left[:PAIRS], 1 - on_left[PAIRS:]])
-    print(f"wrote {args.picture}; {on_digit.mean():.0%} of the heat is on the digit asked for")
+    on_left, on_right = np.split(heat, 2, axis=2)
+    share = (on_left[:PAIRS].sum() + on_right[PAIRS:].sum()) / heat.sum()
+    print(f"wrote {args.picture}; {share:.0%} of the heat is on the side of the digit asked for")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """The examples that start from an ONNX file. They share one briefly trained classifier."""
 
-import os
 import re
 import runpy
 import shlex
@@ -53,15 +52,15 @@ def plain_losses(folder):
 def test_grad_cam_points_at_the_digit_that_is_asked_for(folder, capsys):
     run_example("grad_cam.py", folder / "classifier.onnx", folder / "cam.png")
     assert (folder / "cam.png").read_bytes().startswith(b"\x89PNG")
-    assert int(re.search(r"(\d+)% of the heat", capsys.readouterr().out)[1]) > 65
+    assert int(re.search(r"(\d+)% of the heat", capsys.readouterr().out)[1]) > 80
 
 
-def test_fine_tuning_learns_the_new_digits(folder, tmp_path):
-    command = tmp_path / "gradir"
-    command.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -m gradir "$@"\n')
-    command.chmod(0o755)
-    paths = {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}", "PYTHONPATH": str(ROOT)}
-    subprocess.run(["sh", EXAMPLES / "fine_tune.sh", folder], env=os.environ | paths, check=True)
+def test_fine_tuning_learns_the_new_digits(folder, monkeypatch):
+    # The shell only lists the commands, which then run here, without an import each.
+    listing = f'gradir() {{ echo "$*"; }}; . {shlex.quote(str(EXAMPLES / "fine_tune.sh"))}'
+    monkeypatch.chdir(folder)
+    for line in subprocess.check_output(["sh", "-c", listing, "sh", "."], text=True).splitlines():
+        assert main(line.split()) == 0
     data = load_file(folder / "sideways.safetensors")
     original = gr.compile(gr.load(folder / "classifier.onnx")).run({"image": data["x_test"]})
     assert np.mean(original["probabilities"].argmax(1) == data["y_test"]) < 0.4
