@@ -1,7 +1,7 @@
 """Splits a training step into a gradient graph and an update graph, with one vector between them.
 
 The cut lies where the update's nodes read what depends on the batch. All that crosses it is a mean
-over the batch, so the weighted sum of the shards' vectors is the vector of the whole batch.
+over the batch, so the weighted mean of the shards' vectors is the vector of the whole batch.
 """
 
 from __future__ import annotations
@@ -33,19 +33,19 @@ from gradir.ir.rewrite import substitute_tensors
 from gradir.ops.random import SEED
 from gradir.ops.slicing import split_by_sizes
 
-VECTOR, SHARD, SHARE = "shard/vector", "shard/number", "shard/share"
+VECTOR, SHARD = "shard/vector", "shard/number"
 _SEEDS_PER_SHARD = 2**32
 
 
 @dataclass(frozen=True)
 class Split:
     gradient: Graph
-    """From a shard, its number `SHARD` and its `SHARE` of the batch, to its part of `VECTOR`.
+    """From a shard and its number `SHARD` to its `VECTOR`, whose last cell is a spare 0.
 
     It reads the changing state, and gives it back unchanged as its update.
     """
     update: Graph
-    """From the sum of the vectors to the next state, and the step's scalar outputs."""
+    """From the weighted mean of the vectors to the next state, and the step's scalar outputs."""
 
 
 def split_step(step: Graph) -> Split:
@@ -62,10 +62,10 @@ def split_step(step: Graph) -> Split:
     _require_means(crossing)
     with derived_from(Origin("shards", "", new_site(), Role.UPDATE)):
         dtype = np.result_type(FLOAT32, *{x.dtype for x in crossing})
-        share = ops.input(SHARE, (), dtype)
-        vector = ops.concatenate([x.astype(dtype).reshape(-1) for x in crossing]) * share
+        cells = [x.astype(dtype).reshape(-1) for x in crossing]
+        vector = ops.concatenate([*cells, ops.zeros(1, dtype)])
         total = ops.input(VECTOR, vector.shape, dtype)
-        parts = split_by_sizes(total, [x.size for x in crossing], 0)
+        *parts, _ = split_by_sizes(total, [*(x.size for x in crossing), 1], 0)
         means = {
             x: part.reshape(x.shape).astype(x.dtype)
             for x, part in zip(crossing, parts, strict=True)

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gradir.ir import Array, Graph, GraphError, Target
+from gradir.ir import INT64, Array, Graph, GraphError, Target
 from gradir.ir.errors import DeviceError, FeedError, GradirError
-from gradir.passes.splitting import SHARD, SHARE, VECTOR, split_step
-from gradir.runtime.batches import as_arrays, count_examples, require_count, take_rows
+from gradir.passes.splitting import SHARD, VECTOR, split_step
+from gradir.runtime.batches import Batch, as_arrays, count_examples, require_count, take_rows
 from gradir.runtime.devices import cuda_problem
 from gradir.runtime.ranks import Ranks
 from gradir.runtime.session import Session
@@ -79,20 +79,25 @@ class ShardedSession(Session):
         """One step on the whole batch. If it fails on one rank, it fails on all."""
         with self._lock:
             gradient, update = self._parts
-            type = update.graph.inputs[VECTOR].type
-            total = np.zeros(int(type.size) + 1, type.dtype)  # the last cell counts failures
-            failure = None
+            total, failure = None, None
             try:
-                for shard in self._own_shards({} if feeds is None else feeds):
-                    total[:-1] += gradient.run(shard)[VECTOR]
+                for share, shard in self._own_shards({} if feeds is None else feeds):
+                    vector = gradient.run(shard)[VECTOR]
+                    vector *= share
+                    total = vector if total is None else np.add(total, vector, out=total)
             except GradirError as error:
-                failure, total[-1] = error, 1
+                failure = error
+            if total is None:
+                nothing = update.graph.inputs[VECTOR]
+                total = np.zeros(int(nothing.size), nothing.dtype)
+            total[-1] = failure is not None
             self._ranks.add_up(total)
             if total[-1]:
                 raise next(filter(None, self._ranks.gather(failure)))
-            return update.run({VECTOR: total[:-1]})
+            return update.run({VECTOR: total})
 
-    def _own_shards(self, feeds: Mapping[str, ArrayLike]) -> Iterable[dict[str, Any]]:
+    def _own_shards(self, feeds: Batch) -> Iterable[tuple[float, Batch]]:
+        """Each with its share of the batch. A small batch leaves some ranks without any."""
         batch = as_arrays(feeds)
         if not (examples := count_examples(batch)):
             raise FeedError("the batch holds no examples")
@@ -100,7 +105,7 @@ class ShardedSession(Session):
             start, end = (examples * n // self.shards for n in (number, number + 1))
             if end > start:
                 rows = take_rows(batch, slice(start, end))
-                yield {**rows, SHARD: number, SHARE: (end - start) / examples}
+                yield (end - start) / examples, {**rows, SHARD: np.array(number, INT64)}
 
     @cached_property
     def _parts(self) -> tuple[Session, Session]:

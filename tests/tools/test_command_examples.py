@@ -76,7 +76,8 @@ def test_a_saved_step_trains_where_gradir_cannot_be_imported(plain_losses):
     reason="needs Node, and npm install --prefix examples/plain_loop",
 )
 def test_a_saved_step_trains_alike_under_onnxruntime_web(folder, plain_losses):
-    command = ["node", EXAMPLES / "plain_loop/train.mjs", folder]
+    # Optimising the WebAssembly would take longer than the training.
+    command = ["node", "--liftoff-only", EXAMPLES / "plain_loop/train.mjs", folder]
     losses = losses_in(subprocess.check_output(command, text=True))
     np.testing.assert_allclose(losses[:5], plain_losses[:5], rtol=1e-3)
     assert losses[-3:].mean() < losses[0] / 2
