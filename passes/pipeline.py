@@ -14,6 +14,7 @@ from gradir.passes.atrous import fold_atrous, fuse_atrous, fuse_where_faster
 from gradir.passes.forms import choose_forms_by
 from gradir.passes.forms.choice import Chooser, Timer
 from gradir.passes.kernels import choose_cpu_kernels
+from gradir.passes.kernels.pools import pool_by_masks
 from gradir.passes.layout import choose_layouts
 from gradir.passes.memory import apply_pending_mode
 from gradir.passes.report import Report, Stage, collecting_notes
@@ -56,6 +57,8 @@ def optimize(graph: Graph, options: Options) -> Graph:
 def _passes(options: Options) -> Iterator[tuple[str, Pass]]:
     chooser = Chooser(options.target, options.timer)
     yield "simplify", simplify
+    if not options.target.is_cuda:
+        yield "pools", pool_by_masks
     if options.atrous == "auto":
         yield "atrous", lambda graph: fuse_where_faster(graph, chooser)
     else:

@@ -13,6 +13,7 @@ from gradir.ir import INT64, DimLike, OptionError, ShapeError, Tensor, TensorLik
 from gradir.nn.formats import Format, Padding, PerAxis
 from gradir.ops import pooling
 from gradir.ops.gather import ScatterAdd, as_indices
+from gradir.ops.shape import Transpose
 from gradir.ops.window import Window
 
 
@@ -64,14 +65,8 @@ def max_pool_with_argmax(
     if np.dtype(output_dtype) not in (INT64, np.int32):
         raise OptionError(f"output_dtype must be int64 or int32, not {output_dtype!r}")
     form, x, window = _prepare(input, ksize, strides, padding, data_format)
-    batch, channels, cells = *x.shape[:2], product(x.shape[2:])
-    n = ops.arange(batch).reshape(batch, 1, *[1] * window.ndim)
-    c = ops.arange(channels).reshape(channels, *[1] * window.ndim)
-    # The op's index is (n * C + c) * cells + cell, so no division is needed to convert it.
-    shift = c - (n * channels + c) * (cells * channels)
-    if include_batch_in_index:
-        shift = shift + n * (cells * channels)
-    argmax = (pooling.argmax_pool(x, window) * channels + shift).astype(output_dtype)
+    convert = pooling.ChannelsLastIndex(x.shape[2:], bool(include_batch_in_index))
+    argmax = convert(pooling.argmax_pool(x, window)).astype(output_dtype)
     return MaxPoolWithArgmax(*map(form.from_channels_first, (pooling.max_pool(x, window), argmax)))
 
 
@@ -80,7 +75,7 @@ def max_unpool(
     argmax: TensorLike,
     output_shape: Sequence[DimLike],
     *,
-    data_format: str = "NHWC",
+    data_format: str | None = "NHWC",
     include_batch_in_index: bool = False,
 ) -> Tensor:
     """Zeros of `output_shape`, with each value added where `max_pool_with_argmax` points."""
@@ -90,6 +85,12 @@ def max_unpool(
     channels = x.shape[form.channel_axis]
     if indices.shape != x.shape or shape[form.channel_axis] != channels:
         raise ShapeError(f"cannot unpool {x.type} by the indices {indices.type} into {shape}")
+    # Indices that come straight from a pool stay in its terms, in which passes recognise them.
+    made = _as_pooled(indices, form)
+    if made.op == pooling.ChannelsLastIndex(shape[form.space], bool(include_batch_in_index)):
+        planes = (shape[0], channels, *shape[form.space])
+        y = pooling.scatter_flat(form.to_channels_first(x), made.inputs[0], planes)
+        return form.from_channels_first(y)
     channels_last = (shape[0], *shape[form.space], channels)
     if include_batch_in_index:
         y = pooling.scatter_flat(x, indices, channels_last)
@@ -97,6 +98,13 @@ def max_unpool(
         rows = [t.reshape(shape[0], product(x.shape[1:])) for t in (x, indices)]
         y = ScatterAdd(1, product(shape[1:]))(*rows).reshape(channels_last)
     return ops.moveaxis(y, -1, form.channel_axis)
+
+
+def _as_pooled(x: Tensor, form: Format) -> Tensor:
+    """`x` with its channels first. If it was made by moving them last, that is taken back."""
+    if form.channels_last and x.op == Transpose((0, *range(2, x.ndim), 1)):
+        return x.inputs[0]
+    return form.to_channels_first(x)
 
 
 def _prepare(

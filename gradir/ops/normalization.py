@@ -14,6 +14,7 @@ from gradir.ir import (
     Composite,
     Emitter,
     Op,
+    Shape,
     ShapeError,
     Tensor,
     TensorType,
@@ -21,6 +22,7 @@ from gradir.ir import (
     register_gradient,
 )
 from gradir.ir.types import broadcast_shapes, common_dtype, normalize_axes, require_kind
+from gradir.ops.arithmetic import square
 from gradir.ops.creation import constant
 from gradir.ops.pooling import AveragePool
 from gradir.ops.shape import broadcast_to, with_rank
@@ -186,12 +188,16 @@ def local_response_norm(
     x: Tensor, axis: int, reach: tuple[int, int], bias: float, alpha: float, beta: float
 ) -> Tensor:
     """x * (bias + alpha * s)^-beta, where s sums the squares within `reach` (before, after)."""
-    width = sum(reach) + 1
-    wide = widened(x)
-    rows = wide.reshape(product(x.shape[:axis]), 1, x.shape[axis], product(x.shape[axis + 1 :]))
-    means = AveragePool(Window((width, 1), (1, 1), (1, 1), (reach, (0, 0))))(rows * rows)
+    wide, width = widened(x), sum(reach) + 1
+    outer, inner = product(x.shape[:axis]), product(x.shape[axis + 1 :])
+    shape: Shape
+    if axis == x.ndim - 1:  # one plane of rows pools much faster than a plane for each row
+        shape, window = (1, 1, outer, -1), Window((1, width), (1, 1), (1, 1), ((0, 0), reach))
+    else:
+        shape, window = (outer, 1, -1, inner), Window((width, 1), (1, 1), (1, 1), (reach, (0, 0)))
+    means = AveragePool(window)(square(wide).reshape(shape)).reshape(x.shape)
     scale = exp(log(means * (alpha * width) + bias) * -beta)  # several times faster than Pow
-    return (wide * scale.reshape(x.shape)).astype(x.dtype)
+    return (wide * scale).astype(x.dtype)
 
 
 def _factor(variance: Tensor, gamma: Tensor | None, epsilon: float) -> Tensor:

@@ -123,6 +123,29 @@ class ArgMaxPool(Pool):
         return take(positions, ArgMaxPool(self._unpadded)(self._pad_with_lowest(x)))
 
 
+@dataclass(frozen=True)
+class ChannelsLastIndex(Composite):
+    """From `ArgMaxPool`'s index to TensorFlow's, for an operand of spatial `size`.
+
+    That one counts through an image with the channels last, or through the whole batch of them.
+    """
+
+    size: Shape
+    includes_batch: bool
+
+    def infer(self, indices: TensorType) -> TensorType:
+        return indices
+
+    def expand(self, indices: Tensor) -> Tensor:
+        batch, channels = indices.shape[:2]
+        image = product(self.size) * channels
+        n = arange(batch).reshape(batch, 1, *[1] * len(self.size))
+        c = arange(channels).reshape(channels, *[1] * len(self.size))
+        # Each index lies in its own plane, so converting it needs no division.
+        shift = c - (n * channels + c) * image
+        return indices * channels + (shift + n * image if self.includes_batch else shift)
+
+
 class AveragePool(Pool, Composite):
     """The padding counts, as zeros."""
 

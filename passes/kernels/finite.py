@@ -7,6 +7,8 @@ from enum import IntEnum
 from gradir.ir import Constant, Graph, Node, Tensor
 from gradir.ops.activation import Relu
 from gradir.ops.arithmetic import Abs, Add, Div, Maximum, Mul, Pow, Square
+from gradir.ops.gather import ScatterAdd
+from gradir.ops.pooling import AveragePool
 from gradir.ops.reduction import Reduction
 from gradir.ops.shape import Broadcast, Reshape, Transpose
 from gradir.ops.transcendental import Log, Sqrt
@@ -21,14 +23,15 @@ class _Sign(IntEnum):
 def singular_tensors(graph: Graph) -> set[Tensor]:
     """What comes of dividing by, or taking a power or logarithm of, a value that a ReLU feeds.
 
-    Operands that are provably positive, such as a variance plus epsilon, do not count.
+    A scatter leaves zeros too. Operands that are provably positive, such as a variance plus
+    epsilon, do not count.
     """
     signs: dict[Tensor, _Sign] = {}
     after_relu: set[Tensor] = set()
     singular: set[Tensor] = set()
     for node in graph.nodes:
         signs |= dict.fromkeys(node.outputs, _sign(node, [signs[x] for x in node.inputs]))
-        if isinstance(node.op, Relu) or any(x in after_relu for x in node.inputs):
+        if isinstance(node.op, Relu | ScatterAdd) or any(x in after_relu for x in node.inputs):
             after_relu.update(node.outputs)
         at_risk = any(x in after_relu and signs[x] < _Sign.POSITIVE for x in _poles(node))
         if at_risk or any(x in singular for x in node.inputs):
@@ -53,6 +56,8 @@ def _sign(node: Node, operands: list[_Sign]) -> _Sign:
             return _Sign(int(value.min() >= 0) + int(value.min() > 0))
         case Square() | Abs() | Relu():
             return _Sign.NOT_NEGATIVE
+        case AveragePool():
+            return min(*operands, _Sign.NOT_NEGATIVE)
         case Maximum():
             return max(operands)
         case Add():

@@ -14,7 +14,10 @@ def softmax(x):
 
 def pool_and_unpool(x):
     y, argmax = nn.max_pool_with_argmax(x, 3, 2, "SAME", "NCHW")
-    return nn.max_unpool(y * y, argmax, x.shape, data_format="NCHW")
+    from_pool, from_elsewhere = (
+        nn.max_unpool(y, indices, x.shape, data_format="NCHW") for indices in (argmax, argmax + 0)
+    )
+    return from_pool * from_elsewhere
 
 
 def batch_norm_with_statistics(x, scale, offset):
