@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 from gradir.ir import BOOL, Node, Op, Shape, Tensor
 from gradir.ops.activation import AlongAxis
+from gradir.ops.arithmetic import Abs
 from gradir.ops.convolution import ConvFilterGradient, Convolution
 from gradir.ops.elementwise import Elementwise
 from gradir.ops.normalization import Normalization
-from gradir.ops.reduction import Reduction, Sum
+from gradir.ops.reduction import Max, Reduction, Sum
 from gradir.ops.shape import Transpose
 from gradir.ops.slicing import Concat, Slice, replace_at
 from gradir.passes.layout.axes import pick
@@ -73,8 +74,11 @@ def maps_pixels(node: Node, axes: PixelAxes) -> bool:
 
 
 def sums_pixels(node: Node, axes: PixelAxes) -> bool:
-    """Whether all pixels are added up, in which pixels of zeros do not count."""
-    return isinstance(node.op, Sum) and set(axes.all) <= set(node.op.axes)
+    """Whether all pixels are added up, or otherwise reduced so that zeros do not count."""
+    match node.op, node.inputs:
+        case (Sum(reduced), _) | (Max(reduced), [Tensor(Abs())]):
+            return set(axes.all) <= set(reduced)
+    return False
 
 
 def resized(op: Op, axes: PixelAxes, extent: Shape) -> Op:

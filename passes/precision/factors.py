@@ -45,7 +45,8 @@ def cast_factor(g: Tensor, scale: Tensor, options: AdaptiveScale, *, lognormal: 
     else:
         # Equal values have no spread, but that says nothing of their size.
         spread = _rms(g - g.mean())
-        smallest = ops.where(g.max() > g.min(), spread, size.max()) * _normal_edge(options)
+        spread = ops.where(spread > size.max() * 1e-6, spread, size.max())
+        smallest = spread * _normal_edge(options)
     factor = _between(options.u_min / smallest, size.max(), scale, options)
     return ops.where(size.max() > 0, factor, 1)
 

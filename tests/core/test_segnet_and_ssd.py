@@ -4,11 +4,13 @@ import numpy as np
 import pytest
 
 import gradir as gr
-from gradir.ir import evaluate
+from gradir.ir import CUDA, evaluate
 from gradir.models import SSD300, SegNetBasic
 from gradir.models.boxes import box_iou, match
 from gradir.models.multibox import L2Normalization
+from gradir.onnx import export
 from tests.support.checks import assert_close, run_exported
+from tests.support.cuda_kernels import KERNELS, kernels_needed
 
 
 def count(layer):
@@ -144,3 +146,19 @@ def test_ssd_refuses_what_does_not_fit_it():
         model.decode(np.zeros((94, 4)), np.zeros((94, 4)))
     with pytest.raises(gr.OptionError, match="6 maps need 7"):
         SSD300(box_sizes=[30, 60])
+
+
+@pytest.mark.parametrize("name", ["segnet", "ssd"])
+def test_float16_steps_need_only_kernels_that_cuda_has(name):
+    x = gr.input("x", (3, 32, 32, 1))
+    if name == "ssd":
+        model = small_ssd()
+        truth = gr.input("boxes", BOXES.shape), gr.input("labels", LABELS.shape, "int64")
+        loss = model.loss(*model(x), *truth)
+    else:
+        logits = SegNetBasic(in_channels=1, width=2)(x, training=True)
+        loss = gr.nn.cross_entropy(gr.input("labels", x.shape[:3], "int64"), logits)
+    step = gr.training_step(gr.Graph({"loss": loss}), gr.optim.SGD(0.1), precision="float16")
+    needed = kernels_needed(export(gr.passes.simplify(step), CUDA).model)
+    assert ("Conv", "float16") in needed and ("Conv", "float32") not in needed
+    assert needed <= KERNELS

@@ -1,58 +1,20 @@
 """Gradients in float16 under each kind of scaling, against float64."""
 
-from functools import cache
-
 import numpy as np
 import pytest
 
 import gradir as gr
-from gradir import nn, ops
+from gradir import nn
 from gradir.ir import evaluate
 from gradir.ops.convolution import Conv, ConvFilterGradient, ConvInputGradient
 from gradir.ops.window import Window
 from gradir.passes import AdaptiveScale, StaticScale, differentiate, plot_loss_scales
 from tests.support.checks import assert_close
-
-DEPTH, WIDTH = 24, 64
-SKIPS = {22: 1, 12: 10}
-NORMAL = np.random.default_rng(1).normal(size=(2, 32, WIDTH)).astype(np.float32)
-FEEDS = {"x": NORMAL[0], "target": NORMAL[1]}
-
-
-def sigmoid_network(dtype, has_skips):
-    """Gradients shrink fourfold in each layer. A skip brings a large one to join a tiny one."""
-    rng = np.random.default_rng(0)
-    h = gr.input("x", (32, WIDTH), dtype)
-    layers = []
-    for index in range(DEPTH):
-        w = np.float32(rng.normal(size=(WIDTH, WIDTH)) / np.sqrt(WIDTH))
-        with gr.scope(f"layer_{index}"):
-            h = ops.sigmoid(h @ gr.parameter(f"w{index}", w, dtype))
-            h = h + layers[SKIPS[index]] if has_skips and index in SKIPS else h
-        layers.append(h)
-    return gr.Graph({"loss": gr.mean(gr.square(h - gr.input("target", h.shape, dtype)))})
-
-
-@cache
-def exact_gradients(has_skips):
-    return evaluate(differentiate(sigmoid_network("float64", has_skips), "loss", "w*"), FEEDS)
-
-
-def float16_graph(loss_scale, has_skips=False):
-    graph = sigmoid_network("float32", has_skips)
-    return differentiate(graph, "loss", "w*", precision="float16", loss_scale=loss_scale)
+from tests.support.sigmoid_network import DEPTH, FEEDS, errors, float16_graph, sigmoid_network
 
 
 def run(graph, feeds):
     return gr.compile(graph, device="cpu", threads=1).run(feeds)
-
-
-def errors(found, has_skips):
-    """Each layer's, relative to its own gradient."""
-    exact, norm = exact_gradients(has_skips), np.linalg.norm
-    names = [f"w{index}_grad" for index in range(DEPTH)]
-    assert all(found[name].dtype == np.float32 for name in names)
-    return np.array([norm(found[name] - exact[name]) / norm(exact[name]) for name in names])
 
 
 @pytest.mark.parametrize("has_skips", [False, True])
@@ -161,6 +123,9 @@ def test_sums_over_the_batch_do_not_overflow_behind_a_confident_softmax():
     assert found["diagnostics/MatMul/scale"] == 2**24
     for name in ["w_grad", "b_grad", "v_grad"]:
         assert_close(found[name], exact[name], 3e-3)
+    options["loss_scale"] = AdaptiveScale(cast="normal", diagnostics=True)
+    found = run(differentiate(graph, "loss", "v", **options), feeds)
+    assert found["diagnostics/MatMul/scale"] < 2**12
 
 
 @pytest.mark.parametrize("loss_scale", [4096, "adaptive"])

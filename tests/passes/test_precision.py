@@ -134,3 +134,20 @@ def test_float16_parameters_get_float32_masters():
     session = gr.compile(gr.training_step(graph, optim.SGD(1e-5), precision="float16"))
     session.run({"x": np.ones((1, 1), np.float16)})
     assert session.state["w"] == np.float32(1) - np.float32(1e-5)
+
+
+def test_an_imported_model_trains_in_float16_and_so_does_its_saved_step(tmp_path):
+    gr.save(classifier(), tmp_path / "model.onnx", device="cpu")
+    graph = gr.load(tmp_path / "model.onnx")
+    options = {"precision": "float16", "loss_scale": gr.passes.AdaptiveScale(interval=2)}
+    gr.save(
+        gr.training_step(graph, optim.SGD(0.01), **options), tmp_path / "step.onnx", device="cpu"
+    )
+    sessions = [
+        gr.compile(step, device="cpu", threads=1)
+        for step in [gr.training_step(graph, optim.SGD(0.01)), gr.load(tmp_path / "step.onnx")]
+    ]
+    exact, found = ([session.run(FEEDS)["loss"] for _ in range(3)] for session in sessions)
+    assert exact[2] < exact[0] * 0.8 and found != exact
+    assert_close(found, exact, 3e-3)
+    assert "Cond" not in str(sessions[1].optimized({"batch": 3}))

@@ -146,5 +146,7 @@ def test_scaling_composes_with_atrous_fusion_and_the_memory_modes(model, memory,
         session.run(feeds)
         nodes = session.optimized({}).nodes
         assert any(node.origin.role is Role.RECOMPUTE for node in nodes) == (memory != "store")
+        if memory == "store":
+            assert sum(node.op.kind in ("SpaceToBatch", "BatchToSpace") for node in nodes) == 1
     for name in [name for name in exact.state if "kernel" in name or "moving" in name]:
         assert_close(session.state[name], exact.state[name], 1e-2, name)
