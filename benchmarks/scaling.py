@@ -17,7 +17,7 @@ from rich.console import Console
 from rich.table import Table
 
 import gradir as gr
-from gradir import optim
+from gradir import nn, optim
 
 WIDTH = 4
 
@@ -38,7 +38,16 @@ def layers(x, nodes):
     return x
 
 
-MODELS = {"chain": chain, "layers": layers}
+def convolutions(x, nodes):
+    """Residual dilated convolutions, which give the atrous and layout passes work."""
+    rng, x = np.random.default_rng(0), gr.broadcast_to(x[:, None, None], (2, 4, 4, WIDTH))
+    for index in range(nodes // 7):
+        w = gr.parameter(f"w{index}", rng.normal(size=(3, 3, WIDTH, WIDTH)) / nodes)
+        x = x + nn.relu(nn.atrous_conv2d(x, w, 2, "SAME"))
+    return x
+
+
+MODELS = {"chain": chain, "layers": layers, "convolutions": convolutions}
 STAGES = ("build", "differentiate", "optimize", "compile and run")
 
 
@@ -64,7 +73,7 @@ def measure(model, nodes):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--nodes", type=int, nargs="+", default=[5_000, 15_000, 50_000])
+    parser.add_argument("--nodes", type=int, nargs="+", default=[5_000, 50_000])
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     options = parser.parse_args()
     table = Table("model", "nodes", *STAGES, "total (s)", "KiB per node")
