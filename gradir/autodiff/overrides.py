@@ -12,7 +12,7 @@ from gradir.autodiff.control import per_output
 from gradir.ir import Array, Emitter, Graph, Op, Tensor, TensorLike, TensorType, register_gradient
 from gradir.ir.errors import GradientError
 from gradir.ir.origin import current_origin
-from gradir.ops.bodies import Trace, inline
+from gradir.ops.bodies import Argument, Trace, inline
 from gradir.ops.elementwise import Identity
 from gradir.ops.nesting import flatten, map_nested, unflatten
 
@@ -108,7 +108,7 @@ def custom_gradient(function: Callable[..., tuple[Any, Callable[..., Any]]]) -> 
         others = [t for t in forward.captures if t.type.is_float and t not in arguments]
         results = [y if y in forward else Identity()(y) for y in results]
 
-        backward = Trace(y.type for y in results)
+        backward = Trace(map(Argument(), results))
         found = _argument_gradients(name, returned[1](*backward.arguments), arguments)
         backward.close(found.values())
         captures = [tensor for tensor in backward.captures if tensor not in results]

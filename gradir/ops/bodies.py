@@ -3,23 +3,59 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NoReturn
 
-from gradir.ir import Array, Constant, Graph, Node, Tensor, TensorType, evaluate, rebuild, upstream
+from gradir.ir import (
+    Array,
+    Constant,
+    Graph,
+    GraphError,
+    Node,
+    Tensor,
+    TensorType,
+    evaluate,
+    rebuild,
+    upstream,
+)
 from gradir.ir.effects import Effect
 from gradir.ir.graph import body_graph
 from gradir.ir.leaves import NamedLeaf, placeholder
 from gradir.ir.rewrite import substitute_tensors
 from gradir.ir.tensor import next_serial
 from gradir.ops.creation import DimValue
+from gradir.ops.elementwise import StopGradient
 from gradir.ops.shape import Broadcast, Reshape
+
+
+@dataclass(frozen=True)
+class Argument(StopGradient):
+    """Stands for its operand, or an element of it, in a traced function. No finished graph has one.
+
+    Unlike a new input, it shows where the value comes from, by which dropout tells masks apart.
+    """
+
+    foldable: ClassVar[bool] = False
+    is_element: bool = False
+
+    def infer(self, source: TensorType) -> TensorType:
+        return source.with_shape(source.shape[self.is_element :])
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise GraphError(
+            "a tensor from inside a scan's step or a custom gradient is used outside of it",
+            hint="return it from the function",
+        )
+
+    to_onnx = evaluate
 
 
 class Trace:
     """Create one, build nodes on its `arguments` and on any other tensors, then `close` it."""
 
-    def __init__(self, types: Iterable[TensorType] = ()) -> None:
+    def __init__(self, arguments: Iterable[Tensor] = ()) -> None:
+        self.arguments = list(arguments)
         self._start = next_serial()
-        self.arguments = [placeholder(type) for type in types]
         self._results: list[Tensor] = []
         self._nodes: dict[Node, None] = {}
 

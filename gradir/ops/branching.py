@@ -70,6 +70,8 @@ def cond(
             f"cond needs one boolean, not {condition.type}",
             hint="gr.where chooses element by element",
         )
+    if not (callable(if_true) and callable(if_false)):
+        raise DTypeError("the branches of cond must be functions", hint="write lambda: x for x")
     first, true_results = Trace(), if_true(*operands)
     second, false_results = Trace(), if_false(*operands)
     if outline(true_results) != outline(false_results):

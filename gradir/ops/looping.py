@@ -28,7 +28,7 @@ from gradir.ir.dims import is_negative
 from gradir.ir.graph import body_graph
 from gradir.ir.leaves import placeholder
 from gradir.ops import reduction
-from gradir.ops.bodies import Trace, evaluate_body, types_of
+from gradir.ops.bodies import Argument, Trace, evaluate_body, types_of
 from gradir.ops.branching import Cond, carry_effects
 from gradir.ops.creation import DimValue, arange, as_tensor
 from gradir.ops.nesting import flatten, outline, unflatten
@@ -133,7 +133,7 @@ def scan(
     """
     first, sequences = ([as_tensor(leaf) for leaf in flatten(nest)] for nest in (init, xs))
     steps = _common_length(sequences, length)
-    trace = Trace([*(t.type for t in first), *(x.type.with_shape(x.shape[1:]) for x in sequences)])
+    trace = Trace([*map(Argument(), first), *map(Argument(is_element=True), sequences)])
     carry, elements = trace.arguments[: len(first)], trace.arguments[len(first) :]
     following, ys = _checked_pair(step(unflatten(init, carry), unflatten(xs, elements)), init)
     results = [as_tensor(t, old.dtype) for t, old in zip(flatten(following), first, strict=True)]
@@ -166,7 +166,10 @@ def scan(
 def _common_length(sequences: Sequence[Tensor], length: DimLike | None) -> Dim:
     for x in sequences:
         if not x.shape:
-            raise ShapeError(f"cannot scan over the scalar {x.type}")
+            raise ShapeError(
+                f"cannot scan over the scalar {x.type}",
+                hint="a list holds several sequences: pass one as an array",
+            )
     given = [] if length is None else [as_dim(length)]
     lengths = list(dict.fromkeys([*(x.shape[0] for x in sequences), *given]))
     if len(lengths) > 1:

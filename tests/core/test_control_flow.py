@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gradir as gr
-from gradir import ops
+from gradir import nn, ops
 from gradir.ir import evaluate
 from gradir.onnx import export
 from tests.support.checks import assert_all_close, assert_close, run_exported
@@ -90,12 +90,35 @@ def test_a_carry_off_the_gradients_path_needs_no_rule_and_spreads_no_nan():
     assert run_everywhere(gr.Graph({"dx": gr.gradients(a, x)}), {"x": np.array(2, "f")})["dx"] == 12
 
 
+def test_two_scans_have_different_dropout_masks_and_each_keeps_its_own():
+    xs = gr.input("xs", (2, 64))
+    a, b = (gr.scan(lambda _, x: (None, nn.dropout(x, rate=0.5)), None, xs)[1] for _ in "ab")
+    found = gr.compile(gr.Graph({"a": a, "b": b}), threads=1).run({"xs": np.ones((2, 64))})
+    assert (found["a"] != found["b"]).any()
+    assert (found["a"][0] == found["a"][1]).all()
+
+
+def test_a_step_can_take_gradients_of_its_own():
+    w = gr.input("w", ())
+    last, _ = gr.scan(lambda c, _: (c + gr.gradients(c * w, w), None), w * w, length=2)
+    graph = gr.Graph({"last": last, "dw": gr.gradients(last, w)})
+    assert run_everywhere(graph, {"w": np.array(3, "f")}) == {"last": 36, "dw": 24}
+
+
+def test_a_tensor_that_leaks_out_of_a_step_is_refused():
+    leaked = []
+    gr.scan(lambda _, x: (leaked.append(-x), x), None, gr.input("xs", (3,)))
+    with pytest.raises(gr.GraphError, match="used outside"):
+        gr.compile(gr.Graph({"y": leaked[0]})).run({"xs": [1, 2, 3]})
+
+
 X, STATE = gr.input("x", (3, 2)), gr.state("state", [0.0, 0.0])
 
 
 @pytest.mark.parametrize(
     ("build", "message"),
     [
+        (lambda: gr.cond(True, X, X), "must be functions"),
         (lambda: gr.cond(X > 0, lambda: X, lambda: X), "one boolean"),
         (lambda: gr.cond(True, lambda: X, lambda: X[0]), r"same types, not f32\[3, 2\] and f32\[2"),
         (lambda: gr.cond(True, lambda: (X, X), lambda: X), "same structure"),
