@@ -25,6 +25,8 @@ _TRANSPOSED_ELEMENT = 0.2e-9
 _RUN = 4e-9
 """To start copying a run of adjacent elements."""
 _SMALL_PRODUCT = 60e-9
+_CONV_SHARE = 0.65
+"""Conv works piece by piece within the cache, so it takes less than the sum of its parts."""
 
 
 def estimate(graph: Graph) -> float:
@@ -47,7 +49,7 @@ def fixed_tensors(graph: Graph) -> set[Tensor]:
 
 def copy_cost(elements: int, run: int) -> float:
     """To rearrange elements that stay together in runs of this length."""
-    per_element = min(_RUN / run, 2.5 * _TRANSPOSED_ELEMENT)
+    per_element = min(_RUN / run, 1.5 * _TRANSPOSED_ELEMENT)
     return _KERNEL + 2 * _traffic(elements) + elements * per_element
 
 
@@ -72,7 +74,7 @@ def _node_cost(node: Node, fixed: set[Tensor]) -> float:
             turned = (int(a.size) * flip_a + int(b.size) * flip_b / 4) * _TRANSPOSED_ELEMENT
             return int(product(y.shape[:-2])) * one + turned + _pass_cost(node)
         case Convolution():
-            return _direct_cost(node, has_fixed_filter=node.inputs[1] in fixed)
+            return _CONV_SHARE * _direct_cost(node, has_fixed_filter=node.inputs[1] in fixed)
         case Transpose(order):
             kept = next(n for n in range(y.ndim + 1) if order[n:] == tuple(range(n, y.ndim)))
             return copy_cost(int(y.size), int(product(y.shape[kept:])))

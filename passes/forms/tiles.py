@@ -15,7 +15,6 @@ import numpy as np
 from gradir import ops
 from gradir.ir import Array, Composite, Dim, Shape, Tensor, TensorType, ceil_divide, product
 from gradir.ops.convolution import Conv, ConvInputGradient
-from gradir.ops.gather import Take
 from gradir.ops.shape import inverse_order
 from gradir.ops.slicing import pad_or_crop
 from gradir.ops.window import Window
@@ -24,7 +23,6 @@ from gradir.passes.layout.axes import pick
 
 _MOST_JOINT_PRODUCTS = 40
 """Up to here, one matrix for all axes costs less than the passes over memory that it saves."""
-_LONG_RUN = 64
 
 
 @dataclass(frozen=True)
@@ -205,9 +203,4 @@ def _permute(x: Tensor, digits: Shape, order: Sequence[int]) -> Tensor:
     kept = sorted(moved)
     if moved == kept:
         return x
-    *outer, run = digits
-    if order[-1] == len(outer) and x.type.is_static and int(run) >= _LONG_RUN:
-        # Gather copies on all threads, and Transpose on one.
-        rows = np.arange(int(product(outer))).reshape(tuple(map(int, outer))).transpose(order[:-1])
-        return Take(0)(x.reshape(rows.size, run), ops.constant(rows.ravel()))
     return ops.transpose(x.reshape(pick(digits, kept)), map(kept.index, moved))

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from gradir import ops
 from gradir.ir import Graph, Node, Tensor, rebuild, transform
+from gradir.ops.blocking import Reblock
 from gradir.ops.shape import Transpose, inverse_order, with_rank
 from gradir.passes.layout.axes import pick, reordered
 from gradir.passes.layout.regions import Frame, Region, find_regions, operand_frame
@@ -35,7 +36,7 @@ def move_transposes(graph: Graph) -> Graph:
         border = [x for x in region.tensors if x in results or region.outsiders(graph, x)]
         layout, cost = _cheapest_layout(region, border, sizes)
         inner = [node.outputs[0] for node in region.nodes if isinstance(node.op, Transpose)]
-        if cost < sum(map(sizes.elements, inner)):
+        if cost < sum(map(sizes.elements, inner)) + _interleaving(region, None, sizes):
             plan |= {node: (frame, layout) for node, frame in region.nodes.items()}
     if not plan:
         return graph
@@ -65,12 +66,23 @@ def _cheapest_layout(
         demands[_long_axes(x, region.tensors[x])] += sizes.elements(x)
 
     def cost(layout: Frame) -> int:
-        return sum(
-            n for axes, n in demands.items() if axes != tuple(a for a in layout if a in axes)
-        )
+        moved = (n for axes, n in demands.items() if axes != tuple(a for a in layout if a in axes))
+        return sum(moved) + _interleaving(region, layout, sizes)
 
     frames = dict.fromkeys(region.tensors[x] for x in border or region.tensors)
     return min(((frame, cost(frame)) for frame in frames), key=lambda pair: pair[1])
+
+
+def _interleaving(region: Region, layout: Frame | None, sizes: TypicalSizes) -> int:
+    """Blocking the innermost axis moves single elements, and costs about two transpositions.
+
+    Without a layout, each node is taken as it stands.
+    """
+    return sum(
+        2 * sizes.elements(node.outputs[0])
+        for node, frame in region.nodes.items()
+        if isinstance(node.op, Reblock) and (layout or frame)[-1] in pick(frame, node.op.axes)
+    )
 
 
 def _long_axes(tensor: Tensor, frame: Frame) -> Frame:
