@@ -177,5 +177,7 @@ def _border_cost(trio: Trio, form: Form, shared: set[tuple[Trio, Tensor]]) -> fl
         elif form.is_pixel_major:
             cost += copy_cost(elements, 1)
         if form.is_pixel_major and geometry.window.is_dilated and (trio, x) not in shared:
-            cost += copy_cost(elements, channels * int(geometry.batch))
+            blocked = int(product(trio.fast_problem.geometry.shape(part)))
+            copies = 1 if blocked == elements else 2  # padding or cropping is one more
+            cost += copies * copy_cost(blocked, channels * int(geometry.batch))
     return cost
