@@ -121,8 +121,8 @@ def test_stepping_through_the_passes(tab, monkeypatch):
     tab.step("atrous")
     (region,) = tab.titles(".kind-region")
     assert region.startswith("space-to-batch")
-    tab.find("Reblock")
-    assert tab.titles(".selected.is-added") == ["Reblock"]
+    tab.find("SpaceToBatch")
+    assert tab.titles(".selected.is-added") == ["SpaceToBatch"]
     tab.press("[")
     tab.page.locator("#steps [aria-current=true]", has_not_text="atrous").wait_for()
     tab.step("optimised")

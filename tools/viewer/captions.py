@@ -36,14 +36,18 @@ def caption_of(scene: Scene, item: Item) -> Caption:
 
 def _describe(scene: Scene, vertex: Vertex) -> Caption:
     if vertex.kind is not Kind.OP:
-        name = vertex.name.removeprefix("/".join(vertex.scope) + "/")
+        name = _local_name(vertex)
         fitted = name if len(name) <= _LONGEST else "…" + name[1 - _LONGEST :]
         return Caption(fitted, short_type(vertex.types[0]))
     if vertex.name and not _GENERATED_NAME.search(vertex.name):
-        return Caption(vertex.op, vertex.name.removeprefix("/".join(vertex.scope) + "/"))
+        return Caption(vertex.op, _local_name(vertex))
     producers = [scene.vertices[operand.vertex] for operand in vertex.operands]
     values = [dict(p.attributes).get("value", "") for p in producers if p.kind is Kind.CONSTANT]
     return Caption(vertex.op, shorten(", ".join(values), _LONGEST // 2))
+
+
+def _local_name(vertex: Vertex) -> str:
+    return vertex.name.removeprefix("/".join(vertex.scope) + "/") if vertex.scope else vertex.name
 
 
 def _summary(scene: Scene, block: Block) -> str:

@@ -53,8 +53,8 @@ def place_vertices(scene: Scene) -> list[tuple[Level, ...]]:
     if len(ordinary) > FEW_TERMINALS:
         ordinary = {index for index in ordinary if scene.vertices[index].role is Role.FORWARD}
     for index in outputs:
-        if index not in ordinary or len(ordinary) > FEW_TERMINALS:
-            paths[index] = paths[scene.vertices[index].operands[0].vertex]
+        is_on_top = index in ordinary and len(ordinary) <= FEW_TERMINALS
+        paths[index] = () if is_on_top else paths[scene.vertices[index].operands[0].vertex]
     return paths
 
 

@@ -83,6 +83,7 @@ class Scene:
             name=name,
             types=(self.type_of(operand),),
             operands=(operand,),
+            scope=producer.scope,
             site=producer.site,
             role=producer.role,
         )
