@@ -161,12 +161,33 @@ def residual_rows(args: Namespace) -> list[list[object]]:
     ]
 
 
+def compare_gradients(threads: int, batch: int = 16) -> None:
+    """Rounding flips ReLUs at 0 in any run. Moving each pixel by one float shows by how much."""
+
+    def gradients(session: gr.runtime.Session, feeds: dict[str, Any]) -> Any:
+        session.load_state(session.graph.state)
+        session.run(feeds)  # the first velocity is the gradient
+        return np.concatenate([x.ravel() for k, x in session.state.items() if "velocity" in k])
+
+    feeds, rows = random_batch(batch), []
+    nudged = feeds | {"images": np.nextafter(feeds["images"], np.float32(np.inf))}
+    for memory in ("store", "checkpoint", "reversible"):
+        step = Case(models.RevNet110, batch, memory).graph()
+        session = gr.compile(step, device="cpu", threads=threads)
+        if memory == "store":
+            expected = gradients(session, feeds)
+        found = gradients(session, nudged if memory == "store" else feeds)
+        error = np.linalg.norm(found - expected) / np.linalg.norm(expected)
+        rows.append(["store, nudged images" if memory == "store" else memory, f"{error:.1e}"])
+    harness.print_markdown(["RevNet-110", "Relative error of the gradient"], rows)
+
+
 SUITES = {"depth": depth_rows, "revnet": revnet_rows, "residual": residual_rows}
 
 
 def main() -> None:
-    parser = ArgumentParser(description=__doc__)
-    parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))
+    parser, suites = ArgumentParser(description=__doc__), [*SUITES, "gradients"]
+    parser.add_argument("--suites", nargs="+", choices=suites, default=suites)
     parser.add_argument("--depths", nargs="+", type=int, default=[4, 32])
     parser.add_argument("--budgets", nargs="*", default=["512MiB", "1GiB"])
     parser.add_argument("--steps", type=int, default=3)
@@ -176,7 +197,10 @@ def main() -> None:
     print(harness.describe_machine("cpu", args.threads), end="\n\n")
     header = ["Model", "Mode", "Peak MiB", "Setup MiB", "Step s", "Estimate MiB", "Saved file MiB"]
     for suite in args.suites:
-        harness.print_markdown(header, SUITES[suite](args))
+        if suite in SUITES:
+            harness.print_markdown(header, SUITES[suite](args))
+        else:
+            compare_gradients(args.threads)
 
 
 if __name__ == "__main__":

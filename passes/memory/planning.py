@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from gradir.ir import Graph, GraphError, OptionError
 from gradir.passes.footprint import peak_memory
 from gradir.passes.memory.activations import Activations
+from gradir.passes.memory.cheap import CheapTensors
 from gradir.passes.memory.couplings import Coupling, find_couplings
 from gradir.passes.memory.modes import format_size
 from gradir.passes.memory.recovery import recover
 from gradir.passes.memory.segments import Segmenter
 from gradir.passes.report import note
 from gradir.passes.scheduling import schedule
+
+Chooser: TypeAlias = CheapTensors | Segmenter
 
 _BUDGET_TRIALS = 5
 """Each costs one rewrite of the graph."""
@@ -43,22 +47,23 @@ def reversible(activations: Activations) -> Graph:
 
 
 def checkpoint(activations: Activations) -> Graph:
-    segmenter = Segmenter(activations, activations.droppable)
-    return recover(activations, segmenter.dropped(segmenter.lowest_limit()) or set())
+    return _tightest(activations, Segmenter(activations, activations.droppable))
 
 
 def within_budget(activations: Activations, budget: int) -> Graph:
-    """The plan that recomputes the shortest part of the network and still fits."""
+    """The first kind of plan that fits, dropping as little as it can. Each kind costs more time."""
     stored = _Plan.of(activations.graph.replace(memory=None))
     if stored.peak <= budget:
         note("everything fits, so nothing is recomputed")
         return stored.graph
 
-    tightest = _Plan.of(checkpoint(activations))
-    if tightest.peak <= budget:
-        return _relax(activations, tightest, stored, budget).graph
+    smallest = stored.peak
+    for chooser in (CheapTensors(activations), Segmenter(activations, activations.droppable)):
+        tightest = _Plan.of(_tightest(activations, chooser))
+        if tightest.peak <= budget:
+            return _relax(activations, chooser, tightest, stored, budget).graph
+        smallest = min(smallest, tightest.peak)
 
-    smallest = min(stored.peak, tightest.peak)
     if couplings := find_couplings(activations):
         inverted = _Plan.of(_inverted(activations, couplings))
         if inverted.peak <= budget:
@@ -72,17 +77,22 @@ def within_budget(activations: Activations, budget: int) -> Graph:
     )
 
 
-def _relax(activations: Activations, fitting: _Plan, too_large: _Plan, budget: int) -> _Plan:
+def _tightest(activations: Activations, chooser: Chooser) -> Graph:
+    return recover(activations, chooser.dropped(chooser.lowest_limit()) or set())
+
+
+def _relax(
+    activations: Activations, chooser: Chooser, fitting: _Plan, too_large: _Plan, budget: int
+) -> _Plan:
     """Search the limits between two plans. The peak is nearly linear in the limit."""
-    segmenter = Segmenter(activations, activations.droppable)
-    low, high = segmenter.lowest_limit(), segmenter.highest_limit
+    low, high = chooser.lowest_limit(), chooser.highest_limit
     goal = budget * (1 + _CLOSE_ENOUGH) / 2
     for _ in range(_BUDGET_TRIALS):
         if fitting.peak >= budget * _CLOSE_ENOUGH:
             break
         share = (goal - fitting.peak) / (too_large.peak - fitting.peak)
         limit = low + int((high - low) * min(share, 0.9))
-        dropped = segmenter.dropped(limit)
+        dropped = chooser.dropped(limit)
         plan = fitting if dropped is None else _Plan.of(recover(activations, dropped))
         if plan.peak <= budget:
             low, fitting = limit, plan

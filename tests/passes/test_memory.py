@@ -121,13 +121,14 @@ def test_a_larger_budget_recomputes_less():
     stored = simplify(step_of(nets.residual, 10, "float64"))
     whole = planned_peak(stored, "store")
     counts = []
-    for share in (0.4, 0.6, 0.8, 1):
+    for share in (0.35, 0.45, 0.8, 1):
         planned = reduce_memory(stored, int(whole * share))
         assert 0.8 * share < peak_memory(planned) / whole <= share
         assert_same_results(planned, stored)
-        counts.append(recomputed(planned, "MatMul"))
+        counts.append((recomputed(planned, "MatMul"), recomputed(planned, "Relu")))
     assert counts == sorted(set(counts), reverse=True)
-    assert counts[-1] == 0
+    assert [products > 0 for products, _ in counts] == [True, True, False, False]
+    assert counts[-1] == (0, 0)
 
 
 @pytest.mark.parametrize("network", [nets.residual, nets.coupled], ids=name_of)
