@@ -6,6 +6,7 @@ from gradir.ir import Graph, Node
 from gradir.ops.convolution import Convolution
 from gradir.passes.atrous.folding import fold
 from gradir.passes.atrous.fusion import fuse
+from gradir.passes.atrous.recognition import recognize_blocks
 from gradir.passes.bodies import in_bodies
 from gradir.passes.forms.choice import Chooser
 from gradir.passes.forms.geometry import Geometry
@@ -15,7 +16,7 @@ from gradir.passes.simplification import simplify
 
 def fold_atrous(graph: Graph) -> Graph:
     """Replace convolutions between space-to-batch and batch-to-space by dilated ones."""
-    graph = in_bodies(graph, fold_atrous)
+    graph = recognize_blocks(in_bodies(graph, fold_atrous))
     folded = fold(graph, keep=lambda node: False)
     return graph if folded is graph else simplify(folded)
 
@@ -30,7 +31,7 @@ def fuse_where_faster(graph: Graph, chooser: Chooser | None) -> Graph:
 
     Pairs that the graph came with are folded first, and so are judged like any other.
     """
-    graph = in_bodies(graph, lambda body: fuse_where_faster(body, chooser))
+    graph = recognize_blocks(in_bodies(graph, lambda body: fuse_where_faster(body, chooser)))
     folded = fold(graph, keep=lambda node: bool(node.origin.region))
     graph = graph if folded is graph else simplify(folded)
     dilated = [node for node in graph.nodes if _can_be_blocked(node)]

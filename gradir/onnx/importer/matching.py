@@ -57,29 +57,39 @@ def stretch(x: Tensor, shape: Shape) -> Tensor:
     """`x` broadcast to `shape`, rightly whether its unknown sizes prove to be 1 or the target's."""
     x = with_rank(x, len(shape))
     pairs = enumerate(zip(x.shape, shape, strict=True))
-    x = assume_sizes(x, {axis: new for axis, (old, new) in pairs if always_agree(old, new)})
+    x = assume_sizes(x, {axis: new for axis, (old, new) in pairs if not _may_stretch(old, new)})
     uncertain = any(old not in (1, new) for old, new in zip(x.shape, shape, strict=True))
     return x if x.shape == shape else Broadcast(shape, uncertain)(x)
 
 
-@lru_cache(maxsize=1024)
 def always_agree(a: Dim, b: Dim) -> bool:
-    """Whether two expressions are equal at many sizes, small and large.
+    """Whether two expressions are equal at many sizes, small and large."""
+    return a == b or all(left == right for left, right in _samples(a, b))
 
-    That is no proof, but `assume_sizes` checks it, and it keeps expressions from piling up.
+
+def _may_stretch(old: Dim, new: Dim) -> bool:
+    """Whether `old` can be 1 where `new` is not.
+
+    Between formulas in the same names this is judged by samples. That is no proof, but
+    `assume_sizes` checks it at run time, and it keeps formulas from piling up.
     """
-    if a == b or not (isinstance(a, Symbolic) and isinstance(b, Symbolic)):
-        return a == b
+    if old == new or isinstance(old, int):
+        return old == 1
+    return names_in([old]) != names_in([new]) or any(a == 1 < b for a, b in _samples(old, new))
+
+
+@lru_cache(maxsize=1024)
+def _samples(a: Dim, b: Dim) -> list[tuple[int, int]]:
     rng, names = random.Random(0), sorted(names_in([a, b]), key=str)
-    samples = ({n.text: rng.randint(n.least, top) for n in names} for top in _SAMPLE_SIZES)
-    values = ((substitute(a, sizes), substitute(b, sizes)) for sizes in samples)
-    return all(max_dim(left, 0) == max_dim(right, 0) for left, right in values)
+    samples = [{name.text: size for name in names} for size in range(1, 65)]
+    samples += [{name.text: rng.randint(1, top) for name in names} for top in _SAMPLE_SIZES]
+    return [(int(substitute(a, sizes)), int(substitute(b, sizes))) for sizes in samples]
 
 
 def _broadcast_dim(a: Dim, b: Dim) -> Dim:
     if a == 1 or b == 1:
         return a * b
-    if not (isinstance(a, Symbolic) and isinstance(b, Symbolic)) or always_agree(a, b):
-        return simplest([a, b])
-    may_be_empty = [dim for dim in (a, b) if any(name.least == 0 for name in dim.names)]
+    if fixed := [old for old, other in [(a, b), (b, a)] if not _may_stretch(old, other)]:
+        return simplest(fixed)
+    may_be_empty = [dim for dim in (a, b) if any(name.least == 0 for name in names_in([dim]))]
     return reduce(lambda size, dim: size * min_dim(dim, 1), may_be_empty, max_dim(a, b))

@@ -17,6 +17,7 @@ from gradir.ir import Array, Constant, Dim, GraphError, Node, Symbolic, Tensor, 
 from gradir.ir.dims import max_dim, min_dim, never_negative
 from gradir.ir.evaluate import evaluate_node
 from gradir.onnx import limits
+from gradir.onnx.importer.residues import tidy
 from gradir.ops import arithmetic, elementwise
 from gradir.ops.creation import DimValue
 from gradir.ops.gather import Take
@@ -147,10 +148,16 @@ def _element_rule(node: Node) -> Callable[..., Any]:
         if op.dtype.kind == "b":
             return lambda x: 1 - _is_zero(Ratio.of(x).numerator)
     if from_float and type(op) in _FLOAT_RULES:
-        return lambda *xs: _FLOAT_RULES[type(op)](*map(_exact_ratio, xs))
+        return lambda *xs: _bounded(_FLOAT_RULES[type(op)](*map(_exact_ratio, xs)))
     if not from_float and type(op) in _INTEGER_RULES:
-        return _INTEGER_RULES[type(op)]
+        return lambda *xs: _bounded(tidy(_INTEGER_RULES[type(op)](*xs)))
     raise _UnknownError
+
+
+def _bounded(value: Dim | Ratio) -> Dim | Ratio:
+    if len(str(value)) > limits.MAX_SIZE_EXPRESSION:
+        raise _UnknownError
+    return value
 
 
 def _exact_ratio(value: Ratio | float) -> Ratio:

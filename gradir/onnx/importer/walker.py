@@ -14,6 +14,7 @@ from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, checker, defs
 from gradir.ir import Constant, Origin, Symbolic, Tensor, derived_from
 from gradir.ir.dims import data_dependent_dim
 from gradir.ir.errors import FileError, GradirError
+from gradir.onnx import limits
 from gradir.onnx.importer import functions
 from gradir.onnx.importer.carrying import carry
 from gradir.onnx.importer.node import OnnxNode, Value
@@ -113,6 +114,7 @@ class Frame:
         if convert and schema.since_version <= NEWEST_KNOWN_OPSET:
             result = convert(OnnxNode(node, schema, self), *inputs)
             results = result if isinstance(result, tuple) else (result,)
+            _require_manageable(results)
             return dict(zip(node.output, results, strict=False))
         if function := functions.standard_body(node, schema, opset, inputs):
             defaults = {name: entry.default_value for name, entry in schema.attributes.items()}
@@ -133,6 +135,15 @@ class Frame:
         wanted = {a: b for a, b in zip(call.output, function.output, strict=False) if a}
         results = Frame(self.source, opsets, values)._run(nodes, list(wanted.values()))
         return dict(zip(wanted, results, strict=True))
+
+
+def _require_manageable(results: Sequence[Value]) -> None:
+    for y in results:
+        for dim in y.shape if isinstance(y, Tensor) else ():
+            if isinstance(dim, Symbolic) and len(str(dim)) > limits.MAX_SIZE_EXPRESSION:
+                raise UntranslatableError("the formula for a size of its result is too long")
+            if isinstance(dim, int) and dim > limits.MAX_SIZE:
+                raise ValueError(f"its result would have an axis of size {dim:.3g}")
 
 
 @cache

@@ -54,6 +54,18 @@ _SLOTS: dict[_Use, dict[str, Sequence[int]]] = {
 }
 _REARRANGING = {"Identity", "Cast", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten"}
 _REARRANGING |= {"Slice", "Split", "Concat", "Expand", "Tile"}
+_ON_SIZES = {
+    "Cast",
+    "Gather",
+    "Slice",
+    "Concat",
+    "Squeeze",
+    "Unsqueeze",
+    "Add",
+    "Mul",
+    "Div",
+    "Floor",
+}
 _WEIGHT_NAME = re.compile(r"(weight|bias|kernel|gamma|beta)(:0)?$")
 _STATISTIC_NAME = re.compile(r"(running|moving)_(mean|var)")
 _MASKED_OUT = -1e4
@@ -100,6 +112,7 @@ def _uses(nodes: Sequence[NodeProto], stored: set[str]) -> Mapping[str, set[_Use
     """For each value, what it is used as, seen through the ops that only rearrange it."""
     flat = list(all_nodes(nodes))
     from_layers = {name for node in flat if node.op_type in _LAYERS for name in node.output}
+    from_shapes = _shape_arithmetic(flat)
     uses: dict[str, set[_Use]] = defaultdict(set)
     for node in reversed(flat):
         later = set().union(*(uses[name] for name in node.output)) or {_Use.OTHER}
@@ -107,10 +120,21 @@ def _uses(nodes: Sequence[NodeProto], stored: set[str]) -> Mapping[str, set[_Use
             slots = [use for use, table in _SLOTS.items() if index in table.get(node.op_type, ())]
             if slots:
                 uses[name].update(slots)
+            elif from_shapes.intersection(node.output):
+                uses[name].add(_Use.SETTING)
             elif node.op_type in _REARRANGING:
                 uses[name] |= later
             elif node.op_type == "Add" and name in stored and from_layers.intersection(node.input):
                 uses[name].add(_Use.BIAS)
-            elif node.op_type not in ("Shape", "Size"):
+            else:
                 uses[name].add(_Use.OTHER)
     return uses
+
+
+def _shape_arithmetic(nodes: Sequence[NodeProto]) -> set[str]:
+    values: set[str] = set()
+    for node in nodes:
+        continues = node.op_type in _ON_SIZES and not values.isdisjoint(node.input[:1])
+        if continues or node.op_type in ("Shape", "Size"):
+            values.update(node.output)
+    return values

@@ -10,6 +10,7 @@ from gradir.ir.dims import is_negative, max_dim, min_dim
 from gradir.ir.types import normalize_axes, normalize_axis
 from gradir.onnx.importer.matching import assume_sizes, simplest
 from gradir.onnx.importer.node import OnnxNode
+from gradir.onnx.importer.residues import by_residue
 from gradir.onnx.importer.table import imports
 from gradir.onnx.importer.tracking import is_below_zero
 from gradir.ops.slicing import BEYOND_ANY_AXIS, Slice, pad_or_crop, split_by_sizes
@@ -32,11 +33,18 @@ def _slice(
     strides = node.integers(steps, "steps") or [1] * len(firsts)
     spans: list[tuple[Dim, Dim, int]] = [(0, dim, 1) for dim in x.shape]
     for axis, start, end, step in zip(listed, firsts, lasts, strides, strict=True):
-        select = _own_span if node.written_for and step > 0 else _span
+        select = _own_span if node.written_for and step > 0 else _short_span
         spans[axis] = (*select(x.shape[axis], start, end, step), abs(step))
     if any(span != (0, dim, 1) for span, dim in zip(spans, x.shape, strict=True)):
         x = Slice(*zip(*spans, strict=True))(x)
     return ops.flip(x, [axis for axis, step in zip(listed, strides, strict=True) if step < 0])
+
+
+def _short_span(length: Dim, start: Dim, end: Dim, step: int) -> tuple[Dim, Dim]:
+    if isinstance(start, int) and isinstance(end, int):
+        return _span(length, start, end, step)
+    lowest = by_residue(lambda n, a, b: _span(n, a, b, step)[0], length, start, end)
+    return lowest, by_residue(lambda n, a, b: _span(n, a, b, step)[1], length, start, end)
 
 
 def _span(length: Dim, start: Dim, end: Dim, step: int) -> tuple[Dim, Dim]:
@@ -49,7 +57,8 @@ def _span(length: Dim, start: Dim, end: Dim, step: int) -> tuple[Dim, Dim]:
 
     if step > 0:
         lowest = max_dim(position(start), 0)
-        count = max_dim(ceil_divide(min_dim(position(end), length) - lowest, step), 0)
+        stop = length if position(end) == length else min_dim(max_dim(position(end), 0), length)
+        count = ceil_divide(stop if lowest == 0 else max_dim(stop - lowest, 0), step)
     else:
         highest = min_dim(max_dim(position(start), 0), length - 1)
         count = max_dim(ceil_divide(highest - max_dim(position(end), -1), -step), 0)
