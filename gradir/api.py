@@ -19,19 +19,23 @@ def optimize(
     *,
     device: str = "auto",
     atrous: str = "auto",
+    forms: str = "auto",
     sizes: Mapping[str, int] | None = None,
     tune: bool = False,
     report: Report | None = None,
 ) -> Graph:
     """The same function, rewritten to run fast on `device`, which this machine need not have.
 
-    `atrous` is "auto", "space-to-batch" or "dilated". `sizes` fixes named sizes; the others stay
-    dynamic, and are assumed to be typical. With `tune`, the forms of each convolution are timed on
-    the device, which must then be present. `report` is filled with what each pass did.
+    `atrous` is "auto", "space-to-batch" or "dilated". `forms` is "auto", or "direct" for ONNX's own
+    convolutions. `sizes` fixes named sizes; the others stay dynamic, and are assumed to be typical.
+    With `tune`, the forms are timed on the device, which must then be present. `report` is filled
+    with what each pass did.
     """
     target = require_device(device) if tune else choose_target(device)
     timer = DeviceTimer(target, DEFAULT_SETTINGS) if tune else None
-    options = pipeline.Options(target=target, atrous=atrous, timer=timer, report=report)
+    options = pipeline.Options(
+        target=target, atrous=atrous, forms=forms, timer=timer, report=report
+    )
     return pipeline.optimize(pipeline.fix_sizes(graph, sizes), options)
 
 
@@ -40,6 +44,7 @@ def compile(
     *,
     device: str = "auto",
     atrous: str = "auto",
+    forms: str = "auto",
     sizes: Mapping[str, int] | None = None,
     tune: bool = False,
     report: Report | None = None,
@@ -54,6 +59,7 @@ def compile(
         graph,
         device=device,
         atrous=atrous,
+        forms=forms,
         sizes=sizes,
         tune=tune,
         report=report,

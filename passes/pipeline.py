@@ -23,6 +23,7 @@ from gradir.passes.simplification import simplify
 
 Pass: TypeAlias = Callable[[Graph], Graph]
 ATROUS_MODES = ("auto", "space-to-batch", "dilated")
+FORM_MODES = ("auto", "direct")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,12 +32,14 @@ class Options:
 
     target: Target = CPU
     atrous: str = "auto"
+    forms: str = "auto"
     sizes: Mapping[str, int] | None = None
     timer: Timer | None = None
     report: Report | None = None
 
     def __post_init__(self) -> None:
         require_choice("atrous", self.atrous, ATROUS_MODES)
+        require_choice("forms", self.forms, FORM_MODES)
         if not isinstance(self.report, Report | None):
             raise OptionError(f"report must be a gr.Report(), not {self.report!r}")
 
@@ -55,7 +58,7 @@ def optimize(graph: Graph, options: Options) -> Graph:
 
 
 def _passes(options: Options) -> Iterator[tuple[str, Pass]]:
-    chooser = Chooser(options.target, options.timer)
+    chooser = Chooser(options.target, options.timer, only_direct=options.forms == "direct")
     yield "simplify", simplify
     if not options.target.is_cuda:
         yield "pools", pool_by_masks

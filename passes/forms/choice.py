@@ -59,8 +59,10 @@ class Choice:
 class Chooser:
     """Decides by the cost model, or by measurements if it has a timer."""
 
-    def __init__(self, target: Target, timer: Timer | None = None) -> None:
-        self._target, self._timer = target, timer
+    def __init__(
+        self, target: Target, timer: Timer | None = None, *, only_direct: bool = False
+    ) -> None:
+        self._target, self._timer, self._only_direct = target, timer, only_direct
 
     def worth_blocking(self, graph: Graph, dilated: Collection[Node]) -> list[Node]:
         """Those of the nodes that have a faster form on blocked images."""
@@ -97,6 +99,8 @@ class Chooser:
 
     def _obstacle(self, trio: Trio, blocking: bool) -> str | None:
         geometry, dtype = trio.geometry, trio.nodes[0].outputs[0].dtype
+        if self._only_direct:
+            return "only the direct form is allowed"
         if self._target.is_cuda and not self._timer:
             return "cuDNN runs it, and other forms are used on CUDA only where tuning finds a gain"
         if dtype != FLOAT32:

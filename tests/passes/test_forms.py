@@ -107,9 +107,10 @@ def test_wide_layers_get_winograd_with_a_transposition_only_at_the_input():
     assert str(gr.optimize(optimized, device="cpu")) == str(optimized)
 
 
-def test_float16_and_cuda_keep_the_direct_form():
+def test_float16_cuda_and_the_option_keep_the_direct_form():
     for graph in (
         choose_forms(two_layers(64, 16, "float16")),
         gr.optimize(two_layers(64, 16), device="cuda"),
+        gr.optimize(two_layers(64, 16), device="cpu", forms="direct"),
     ):
         assert sum(isinstance(node.op, Convolution) for node in graph.nodes) == 5

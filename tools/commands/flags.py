@@ -10,7 +10,7 @@ from typing import Any
 
 from gradir.ir import OptionError, Target
 from gradir.passes.memory.modes import parse_memory
-from gradir.passes.pipeline import ATROUS_MODES
+from gradir.passes.pipeline import ATROUS_MODES, FORM_MODES
 from gradir.passes.precision import PRECISIONS
 from gradir.passes.precision.options import as_loss_scale
 
@@ -54,18 +54,16 @@ def add_optimization(parser: ArgumentParser) -> None:
     add_device(parser)
     help = "how to run dilated convolutions (default: the faster way)"
     parser.add_argument("--atrous", choices=ATROUS_MODES, default="auto", help=help)
+    help = "direct keeps ONNX's own convolutions (default: the fastest form)"
+    parser.add_argument("--forms", choices=FORM_MODES, default="auto", help=help)
     help = "time the forms of each convolution on the device, and cache the results"
     parser.add_argument("--tune", action="store_true", help=help)
 
 
 def optimization(args: Namespace) -> dict[str, Any]:
     """What `add_optimization`'s flags say, as arguments of `gr.optimize` and `gr.compile`."""
-    return {
-        "device": args.device,
-        "atrous": args.atrous,
-        "sizes": dict(args.size),
-        "tune": args.tune,
-    }
+    same = {name: getattr(args, name) for name in ("device", "atrous", "forms", "tune")}
+    return {**same, "sizes": dict(args.size)}
 
 
 def add_precision(parser: ArgumentParser) -> None:
