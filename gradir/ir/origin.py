@@ -42,6 +42,9 @@ class Origin:
         return ", ".join(filter(None, parts))
 
 
+SHARED_SITE = -1
+"""The site of nodes that are built once, on first use, and then belong to all graphs."""
+
 _sites = itertools.count()
 _scope: ContextVar[str] = ContextVar("scope", default="")
 _inherited: ContextVar[Origin | None] = ContextVar("origin", default=None)

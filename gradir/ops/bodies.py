@@ -21,6 +21,7 @@ from gradir.ir import (
 from gradir.ir.effects import Effect
 from gradir.ir.graph import body_graph
 from gradir.ir.leaves import NamedLeaf, placeholder
+from gradir.ir.origin import SHARED_SITE
 from gradir.ir.rewrite import substitute_tensors
 from gradir.ir.tensor import next_serial
 from gradir.ops.creation import DimValue
@@ -64,6 +65,7 @@ class Trace:
         return (
             isinstance(tensor, Tensor)
             and tensor.node.serial > self._start
+            and tensor.origin.site != SHARED_SITE
             and not isinstance(tensor.op, NamedLeaf | Constant)
         )
 

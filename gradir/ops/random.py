@@ -29,7 +29,7 @@ from gradir.ir import (
     upstream,
 )
 from gradir.ir.leaves import NamedLeaf
-from gradir.ir.origin import scoped_name
+from gradir.ir.origin import SHARED_SITE, scoped_name
 from gradir.ir.types import broadcast_shapes, require_kind
 from gradir.ops.creation import arange, state
 from gradir.ops.effects import assign
@@ -67,7 +67,7 @@ class Scramble(Elementwise):
 @cache
 def _step_key() -> Tensor:
     """Nodes never change, so all graphs share these. Each session has its own copy of the state."""
-    with derived_from(Origin("random", "", site=-1)):
+    with derived_from(Origin("random", "", site=SHARED_SITE)):
         seed, counter = state(SEED, 0, INT64), state(COUNTER, 0, INT64)
         key = seed.astype("uint64") * _PER_SEED + counter.astype("uint64") * _PER_STEP
         return assign(counter, counter + 1, carrier=key)

@@ -1,4 +1,5 @@
 from collections import namedtuple
+from functools import cache
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ import gradir as gr
 from gradir import nn, ops
 from gradir.ir import evaluate
 from gradir.onnx import export
+from gradir.ops import random
 from tests.support.checks import assert_all_close, assert_close, run_exported
 
 
@@ -96,6 +98,15 @@ def test_two_scans_have_different_dropout_masks_and_each_keeps_its_own():
     found = gr.compile(gr.Graph({"a": a, "b": b}), threads=1).run({"xs": np.ones((2, 64))})
     assert (found["a"] != found["b"]).any()
     assert (found["a"][0] == found["a"][1]).all()
+
+
+def test_the_first_dropout_of_a_process_may_be_in_a_branch(monkeypatch):
+    monkeypatch.setattr(random, "_step_key", cache(random._step_key.__wrapped__))
+    x = gr.input("x", ())
+    y = gr.cond(x > 0, lambda: nn.dropout(x, rate=0.5), lambda: x) + nn.dropout(x, rate=0.5)
+    session = gr.compile(gr.Graph({"y": y}), threads=1)
+    session.run({"x": -1})
+    assert session.state[random.COUNTER] == 1
 
 
 def test_a_step_can_take_gradients_of_its_own():
