@@ -16,6 +16,7 @@ from gradir.onnx.reading import element_type
 from gradir.ops import trigonometry
 from gradir.ops.activation import Relu, Softmax
 from gradir.ops.arithmetic import Div
+from gradir.ops.elementwise import Cast
 from gradir.ops.fence import restore_fence
 from gradir.ops.remainder import Remainder
 from gradir.ops.shape import with_rank
@@ -78,11 +79,11 @@ def _variadic(node: OnnxNode, *operands: Tensor) -> Tensor:
 @imports("Where")
 def _where(node: OnnxNode, *operands: Tensor) -> Tensor:
     condition, a, b = broadcastable(*operands)
-    match b:
-        # Attention blanks the rows that are masked throughout. Their softmax is NaN, and would
-        # make the gradient so. A softmax with a name must stay: its gradient may be asked for.
+    # Attention blanks the rows that are masked throughout. Their softmax is NaN, and would make
+    # the gradient so. A softmax with a name must stay, since its gradient may be asked for.
+    match b.inputs[0] if isinstance(b.op, Cast) and not b.name else b:
         case Tensor(Softmax(axis) as softmax, [x], name=None) if _selects_rows(condition, x, axis):
-            b = softmax(ops.where(condition, 0, x))
+            b = softmax(ops.where(condition, 0, x)).astype(b.dtype)
     return ops.where(condition, a, b)
 
 
