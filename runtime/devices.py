@@ -150,7 +150,8 @@ def _create_pool() -> None:
 
 def _provider_options(target: Target, cuda: CudaOptions) -> dict[str, int | str]:
     return {
-        "device_id": target.index,
+        # 0 is the default, and naming a device can make onnxruntime warn about plugins.
+        **({"device_id": target.index} if target.index else {}),
         "use_tf32": int(cuda.tf32),
         "enable_cuda_graph": int(cuda.graphs),
         "cudnn_conv_algo_search": cuda.cudnn_search.upper(),
