@@ -28,6 +28,7 @@ from gradir.ir import (
 )
 from gradir.ir.dims import max_dim
 from gradir.ir.types import require_kind
+from gradir.ops.arithmetic import clip
 from gradir.ops.convolution import ConvInputGradient
 from gradir.ops.creation import arange
 from gradir.ops.gather import ScatterAdd, take
@@ -119,7 +120,11 @@ class ArgMaxPool(Pool):
         return emit.inline(self._after_padding, x)
 
     def _after_padding(self, x: Tensor) -> Tensor:
-        positions = pad_or_crop(arange(x.size).reshape(x.shape), _WHOLE + self.window.pads)
+        # In a window of nothing but -inf the padding ties, and then stands for the nearest cell.
+        positions = arange(x.size).reshape(x.shape)
+        for axis, (before, after) in enumerate(self.window.pads, 2):
+            cells = arange(x.shape[axis] + before + after) - before
+            positions = take(positions, clip(cells, 0, x.shape[axis] - 1), axis)
         return take(positions, ArgMaxPool(self._unpadded)(self._pad_with_lowest(x)))
 
 

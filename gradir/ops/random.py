@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import hashlib
 from collections import Counter
+from collections.abc import Sequence
 from functools import cache
 from numbers import Real
 from weakref import WeakKeyDictionary
@@ -16,14 +17,17 @@ import numpy as np
 from gradir.ir import (
     INT64,
     Array,
+    Assign,
     Emitter,
     Input,
+    Node,
     Op,
     OptionError,
     Origin,
     Shape,
     ShapeError,
     Tensor,
+    Variable,
     derived_from,
     product,
     upstream,
@@ -64,35 +68,53 @@ class Scramble(Elementwise):
         return x
 
 
-@cache
-def _step_key() -> Tensor:
-    """Nodes never change, so all graphs share these. Each session has its own copy of the state."""
-    with derived_from(Origin("random", "", site=SHARED_SITE)):
-        seed, counter = state(SEED, 0, INT64), state(COUNTER, 0, INT64)
-        key = seed.astype("uint64") * _PER_SEED + counter.astype("uint64") * _PER_STEP
-        return assign(counter, counter + 1, carrier=key)
-
-
+_ORIGIN = Origin("random", "", site=SHARED_SITE)
 _draws_by_leaf: WeakKeyDictionary[Op, Counter[str]] = WeakKeyDictionary()
 _draws_without_leaf: Counter[str] = Counter()
 
 
-def new_stream(x: Tensor, seed: int | None = None) -> int:
-    """A number that no other mask in a graph with `x` has, and that a rebuilt model gets again.
+@cache
+def _shared_state() -> tuple[Tensor, Tensor]:
+    """Nodes never change, so all graphs share these. Each session has its own copy of the state."""
+    with derived_from(_ORIGIN):
+        return state(SEED, 0, INT64), state(COUNTER, 0, INT64)
+
+
+@cache
+def _key_of(seed: Tensor, counter: Tensor) -> Tensor:
+    with derived_from(_ORIGIN):
+        key = seed.astype("uint64") * _PER_SEED + counter.astype("uint64") * _PER_STEP
+        return assign(counter, counter + 1, carrier=key)
+
+
+def _step_key(nodes: Sequence[Node]) -> Tensor:
+    """A graph that was loaded or given state has its own seed and counter: go on with those."""
+    own = {node.op.name: node.outputs[0] for node in nodes if isinstance(node.op, Variable)}
+    if SEED not in own or COUNTER not in own:
+        return _key_of(*_shared_state())
+    keys = [n for n in nodes if isinstance(n.op, Assign) and n.inputs[1] is own[COUNTER]]
+    return keys[0].outputs[0] if keys else _key_of(own[SEED], own[COUNTER])
+
+
+def _new_stream(nodes: Sequence[Node], key: Tensor, seed: int | None) -> int:
+    """A number that no other mask in the graph has, and that a rebuilt model gets again.
 
     Masks are numbered by the first input that they depend on, which is new in each build.
     """
-    nodes = sorted(upstream([x]), key=lambda n: (not isinstance(n.op, Input), n.origin.site))
-    leaf = next((node.op for node in nodes if isinstance(node.op, NamedLeaf)), None)
+    ordered = sorted(nodes, key=lambda node: (not isinstance(node.op, Input), node.origin.site))
+    leaves = (node.op for node in ordered if isinstance(node.op, NamedLeaf))
+    leaf = next((op for op in leaves if op.name not in (SEED, COUNTER)), None)
     draws = _draws_without_leaf if leaf is None else _draws_by_leaf.setdefault(leaf, Counter())
     place = scoped_name("")
     draws[place] += 1
-    identity = f"{leaf and leaf.name}|{place}|{draws[place]}|{seed}"
+    # A loaded graph starts counting again, so new masks are told from its own by their depth.
+    depth = 0 if key is _key_of(*_shared_state()) else len(nodes)
+    identity = f"{leaf and leaf.name}|{place}|{draws[place]}|{depth}|{seed}"
     return int.from_bytes(hashlib.blake2b(identity.encode(), digest_size=8).digest())
 
 
-def random_bits(shape: Shape, stream: int) -> Tensor:
-    """uint32 values whose high bits are uniform, new in each step.
+def _random_bits(shape: Shape, stream: int, key: Tensor) -> Tensor:
+    """uint32 values whose high bits are uniform.
 
     Hashing takes a dozen passes, so only the leading and the trailing axes are hashed. An element
     is the wrapping product of its two odd hashes, as in multiply-shift hashing: a single pass.
@@ -101,7 +123,7 @@ def random_bits(shape: Shape, stream: int) -> Tensor:
     leading, trailing = shape[:cut], shape[cut:]
     counts = [product(trailing), product(leading)]
     cells = arange(sum(counts)).astype("uint64") * _PER_CELL + stream
-    odd = Scramble()(cells + _step_key()).astype("uint32") * 2 + 1
+    odd = Scramble()(cells + key).astype("uint32") * 2 + 1
     columns, rows = split_by_sizes(odd, counts, 0)
     return rows.reshape(*leading, *[1] * len(trailing)) * columns.reshape(*[1] * cut, *trailing)
 
@@ -119,7 +141,10 @@ def keep_mask(
     shape = x.shape if shape is None else shape
     if broadcast_shapes("drop out", x.type, x.type.with_shape(shape)) != x.shape:
         raise ShapeError(f"a mask of shape {shape} does not broadcast to {x.type}")
-    return random_bits(shape, new_stream(x, seed)) > int(checked_rate(rate) * 2**32)
+    nodes = upstream([x])
+    key = _step_key(nodes)
+    bits = _random_bits(shape, _new_stream(nodes, key, seed), key)
+    return bits > int(checked_rate(rate) * 2**32)
 
 
 def dropout(x: Tensor, rate: float, shape: Shape | None = None, seed: int | None = None) -> Tensor:

@@ -60,6 +60,17 @@ def test_saved_state_replays_the_masks_in_a_rebuilt_model_and_in_a_file():
         np.testing.assert_array_equal([found["a"], found["b"]], [expected["a"], expected["b"]])
 
 
+@pytest.mark.parametrize("how", ["with_state", "load"])
+def test_a_restored_graph_can_be_given_more_dropout(how, tmp_path):
+    graph = two_masks().with_state({SEED: 3, COUNTER: 5})
+    if how == "load":
+        gr.save(graph, tmp_path / "model.onnx")
+        graph = gr.load(tmp_path / "model.onnx")
+    session = gr.compile(gr.Graph({"y": nn.dropout(graph.outputs["a"], rate=0.5)}))
+    assert np.mean(session.run(ONES)["y"] > 0) == pytest.approx(0.25, abs=0.01)
+    assert session.state == {SEED: 3, COUNTER: 6}
+
+
 def test_the_noise_shape_shares_the_mask():
     y = gr.compile(two_masks(noise_shape=[None, 1])).run(ONES)["a"]
     assert (y == y[:, :1]).all() and 0 < y.mean() < 2

@@ -67,8 +67,8 @@ def test_padding_never_wins(free):
         y, argmax = nn.max_pool_with_argmax(x, (1, 3), (1, 2), "SAME")
         return y, argmax, gr.gradients(y, x)
 
-    found = run(pool, row(-INF, -INF, -3, -2, -5), free=free)
-    assert_values(found, [-INF, -2, -2], [0, 3, 3], [1, 0, 0, 2, 0])
+    found = run(pool, row(-INF, -INF, -3, -2, -5).repeat(2, 1), free=free)
+    assert_values(found, [-INF, -2, -2] * 2, [0, 3, 3, 5, 8, 8], [1, 0, 0, 2, 0] * 2)
 
 
 @both_sizings

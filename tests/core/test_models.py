@@ -2,12 +2,11 @@ import numpy as np
 import pytest
 
 import gradir as gr
-from gradir import models, nn, optim
+from gradir import models, nn, optim, passes
 from gradir.ir import evaluate
 from gradir.onnx import export
-from gradir.ops.blocking import Reblock
 from gradir.ops.convolution import Convolution
-from tests.support.checks import assert_all_close, assert_close
+from tests.support.checks import assert_all_close
 from tests.support.cuda_kernels import KERNELS, kernels_needed
 
 IMAGES = np.random.default_rng(0).normal(size=(6, 7, 6, 3))
@@ -50,7 +49,7 @@ def test_a_model_learns_a_batch_by_heart_with_kernels_that_cuda_has(make):
     loss = nn.cross_entropy(gr.input("labels", ("n",), "int64"), model(x, training=True))
     step = gr.training_step(gr.Graph({"loss": loss}), optim.Adam(0.03))
     session = gr.compile(step, threads=1)
-    for _ in range(150):
+    for _ in range(80):
         session.run({"x": data, "labels": labels})
     trained = gr.Graph({"logits": model(x, training=False)}).with_state(session.state)
     assert gr.compile(trained).run({"x": data})["logits"].argmax(1).tolist() == labels.tolist()
@@ -76,18 +75,22 @@ def stack_with_gradients(dtype, shape):
     return gr.Graph({"y": y} | {f"d{name}": d for name, d in zip(sources, found, strict=True)})
 
 
-def test_the_dense_stack_is_the_same_with_atrous_fusion_forced_and_off():
-    """On a size that no rate divides, with dropout on."""
-    feeds = {"x": np.random.default_rng(0).normal(size=(2, 5, 13, 8)).astype("float32")}
-    graph = stack_with_gradients("float32", ("n", "h", "w", 8))
-    report = gr.Report()
-    forced = gr.compile(graph, device="cpu", atrous="space-to-batch", report=report).run(feeds)
-    off = gr.compile(graph, device="cpu", atrous="dilated").run(feeds)
-    assert_all_close(forced, off, 1e-4)
-    assert_close(off["y"], evaluate(graph, feeds)["y"])
+FEATURES = {"x": np.random.default_rng(0).normal(size=(2, 5, 13, 8))}
+"""No rate divides this size, so every fused layer has alignment padding to keep clear."""
 
-    fused = next(
-        s.graph for s in report.stages if any(isinstance(n.op, Reblock) for n in s.graph.nodes)
-    )
+
+def test_fusing_the_dense_stack_is_exact():
+    graph = stack_with_gradients("float64", ("n", "h", "w", 8))
+    fused = passes.fuse_atrous(passes.simplify(graph))
     windows = [node.op.window for node in fused.nodes if isinstance(node.op, Convolution)]
     assert len(windows) == 3 * 18 and not any(window.is_dilated for window in windows)
+    assert_all_close(evaluate(fused, FEATURES), evaluate(graph, FEATURES), 1e-12)
+
+
+def test_the_dense_stack_runs_the_same_with_atrous_fusion_forced_and_off():
+    graph = stack_with_gradients("float32", ("n", "h", "w", 8))
+    forced, off = (
+        gr.compile(graph, device="cpu", atrous=mode, threads=1).run(FEATURES)
+        for mode in ("space-to-batch", "dilated")
+    )
+    assert_all_close(forced, off, 1e-4)
