@@ -80,6 +80,8 @@ def test_unsorted_nodes_odd_names_and_initializers_listed_as_inputs(tmp_path):
         item.name = odd[item.name]
     for node in graph.node:
         node.input[:], node.output[:] = [odd[k] for k in node.input], [odd[k] for k in node.output]
+    graph.initializer.append(onnx.numpy_helper.from_array(np.zeros(2, "float32"), "unused"))
+    graph.input.append(onnx.helper.make_tensor_value_info("unused", 1, [2]))
     feeds = {"in put:0": X["x"]}
     expected = run_in_onnxruntime(model, feeds)
     graph.node.reverse()

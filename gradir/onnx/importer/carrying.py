@@ -13,7 +13,7 @@ from gradir.ir import Dim, Symbolic, Tensor, TensorType
 from gradir.ir.errors import FileError
 from gradir.onnx import conventions
 from gradir.onnx.importer.functions import opsets_of
-from gradir.onnx.importer.structure import all_nodes, describe, reads
+from gradir.onnx.importer.structure import all_nodes, reads
 from gradir.onnx.opaque import Opaque, subgraphs
 from gradir.onnx.reading import element_type, read_array, tensors_in
 from gradir.onnx.writer import value_info
@@ -38,8 +38,8 @@ def carry(node: NodeProto, frame: Frame, reason: str) -> dict[str, Tensor]:
         raise FileError(cause, hint=error.hint) from None
     for domain in {part.domain for part in all_nodes(model.graph.node)} - {""}:
         warnings.warn(
-            f"{describe(node)} ({node.op_type}) is kept as it is, so saved files need a runtime "
-            f"that knows the domain {domain}",
+            f"{node.op_type} is kept as it is, without a gradient; "
+            f"saved files need a runtime that knows the domain {domain}",
             stacklevel=2,
         )
     tensors = [operands[value.name] for value in model.graph.input]
@@ -100,17 +100,19 @@ def _result_types(
     model: ModelProto, operands: Mapping[str, Tensor], frame: Frame
 ) -> tuple[TensorType, ...]:
     """From ONNX's inference, or else from what the file declares."""
-    main = frame.source.model.graph
     known = {
         str(dim): dim for x in operands.values() for dim in x.shape if isinstance(dim, Symbolic)
     }
     types = []
     for inferred in model.graph.output:
-        declared = (info for info in [*main.value_info, *main.output] if info.name == inferred.name)
-        candidates = [info.type.tensor_type for info in [inferred, *declared]]
+        declared = frame.source.declared_types.get(inferred.name, inferred.type)
+        candidates = [inferred.type.tensor_type, declared.tensor_type]
         ranked = [kind for kind in candidates if kind.HasField("shape")]
         if not ranked:
-            raise FileError(f"its result {inferred.name!r} is not a tensor of known rank")
+            raise FileError(
+                f"its result {inferred.name!r} is not a tensor of known rank",
+                hint="if it is a tensor, declare its type in the graph's value_info",
+            )
         shape: list[Dim] = []
         for dim in ranked[0].shape.dim:
             if dim.HasField("dim_value") and dim.dim_value >= 0:

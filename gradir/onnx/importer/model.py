@@ -99,7 +99,8 @@ class _ModelImport:
 
     def _define_leaves(self) -> None:
         arrays, initializers = self._stored_arrays()
-        given = {info.name: info for info in self.model.graph.input if info.name not in arrays}
+        stored = {tensor.name for tensor in self.model.graph.initializer}
+        given = {info.name: info for info in self.model.graph.input if info.name not in stored}
         if self.declared is None:
             readers = [node for node in self.nodes if not arrays.keys() >= set(node.output)]
             kinds = classify(arrays, initializers, readers)

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, checker, defs
+from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TypeProto, checker, defs
 
 from gradir.ir import Constant, Origin, Symbolic, Tensor, derived_from
 from gradir.ir.dims import data_dependent_dim
@@ -42,6 +42,11 @@ class Source:
     batch_norm: str
     tracker: Tracker = field(default_factory=Tracker)
     fresh_sizes: list[Symbolic] = field(default_factory=list)
+
+    @cached_property
+    def declared_types(self) -> Mapping[str, TypeProto]:
+        graph = self.model.graph
+        return {info.name: info.type for info in [*graph.value_info, *graph.output]}
 
     def new_size(self, op_type: str) -> Symbolic:
         """A size that only running an op will tell."""

@@ -9,10 +9,12 @@ from gradir.ir import BOOL, Dim, ShapeError, Symbolic, Tensor
 from gradir.ir.dims import max_dim, substitute
 from gradir.onnx.importer.matching import always_agree, assume_sizes, simplest
 from gradir.onnx.importer.node import OnnxNode, Value
+from gradir.onnx.importer.structure import all_nodes
 from gradir.onnx.importer.table import UntranslatableError, imports
 
 Tensors = list[Tensor]
 _TYPICAL_SIZE = 64
+_RANDOM = ("Random", "Bernoulli", "Multinomial")
 
 
 class _RanksDifferError(UntranslatableError):
@@ -116,6 +118,8 @@ def _loop(
 
 
 def _step_results(node: OnnxNode, inputs: Tensors) -> Tensors:
+    if any(part.op_type.startswith(_RANDOM) for part in all_nodes(node["body"].node)):
+        raise UntranslatableError("it draws new random numbers in each step")
     fresh = node.frame.source.fresh_sizes
     before = len(fresh)
     results = _tensors(node.call(node["body"], inputs))
