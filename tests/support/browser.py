@@ -65,18 +65,19 @@ class Tab:
 
 
 @pytest.fixture(scope="module")
-def browser():
+def shared_tab(tmp_path_factory):
     program = next(filter(None, map(shutil.which, _NAMES)), None)
     if not program:
         give_up = pytest.fail if os.environ.get("GRADIR_REQUIRE_BROWSER") else pytest.skip
         give_up(f"no browser to drive the page: none of {', '.join(_NAMES)} is on the PATH")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=_OFFLINE)
+        browser = playwright.chromium.launch(executable_path=program, args=_OFFLINE)
+        page = browser.new_page(viewport={"width": 1280, "height": 800})
+        yield Tab(page, tmp_path_factory.mktemp("pages"))
 
 
 @pytest.fixture
-def tab(browser, tmp_path):
-    opened = Tab(browser.new_page(viewport={"width": 1280, "height": 800}), tmp_path)
-    yield opened
-    opened.page.close()
-    assert opened.problems == []
+def tab(shared_tab):
+    shared_tab.problems.clear()
+    yield shared_tab
+    assert shared_tab.problems == []

@@ -8,7 +8,7 @@ import pytest
 
 import gradir as gr
 from gradir.tools.viewer import page
-from tests.support.browser import browser, tab  # noqa: F401
+from tests.support.browser import shared_tab, tab  # noqa: F401
 from tests.support.viewed import AWKWARD_NAMES, awkward_graph, chain, dilated_pair, layered_step
 
 # ruff: noqa: F811 - the tests name the imported fixtures

@@ -56,8 +56,15 @@ def _summary(scene: Scene, block: Block) -> str:
     size = f"{len(present):,} node{'s' * (len(present) != 1)}"
     if block.grouping is not Grouping.PART:
         return size
-    forward = Counter(v.op for v in present if v.kind is Kind.OP and v.role is Role.FORWARD)
-    return ", ".join([size, *(f"{count} {op}" for op, count in forward.most_common(2))])
+    counts: Counter[str] = Counter()
+    work: Counter[str] = Counter()
+    for vertex in present:
+        if vertex.kind is Kind.OP and vertex.role is Role.FORWARD:
+            counts[vertex.op] += 1
+            work[vertex.op] += vertex.flops + 1
+    main = [op for op, _ in work.most_common(2) if counts[op] > 1 or op not in block.label]
+    listed = ", ".join(f"{counts[op]} {op}".removeprefix("1 ") for op in main)
+    return f"{size}: {listed}" if listed else size
 
 
 def short_type(text: str) -> str:

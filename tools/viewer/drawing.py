@@ -52,6 +52,7 @@ class _Drawing:
         arrows = self.arrows[block]
         ends = (end for arrow in arrows for end in (arrow.tail, arrow.head))
         ports = list(dict.fromkeys(end for end in ends if isinstance(end, Port)))
+        ports.sort(key=lambda port: list(Role).index(port.link.role))
         things: list[Item | Port] = [*block.children, *ports]
         slots = {thing: slot for slot, thing in enumerate(things)}
         labels = self._labels(arrows)
@@ -93,7 +94,7 @@ class _Drawing:
         written: set[object] = set()
         for arrow in sorted(arrows, key=lambda arrow: (arrow.is_saved, arrow.link.upward)):
             ends = (arrow.tail, arrow.head)
-            marks = {frozenset(arrow.tensors), (frozenset(ends), arrow.label)}
+            marks = {frozenset(arrow.tensors), (frozenset(ends), frozenset(arrow.tensors.values()))}
             has_type_on_box = any(
                 isinstance(end, int) and self.scene.vertices[end].kind is not Kind.OP
                 for end in ends

@@ -23,7 +23,8 @@ from gradir.tools.viewer.scene import Kind, Scene
 _MOST_CHILDREN = 48
 _MOST_PARTS = 10
 _SMALLEST_PART = 20
-_SMALLEST_GATHERING = 5
+_CROWD = 12
+_SMALLEST_GATHERING = 3
 
 
 def build_blocks(scene: Scene) -> Block:
@@ -40,7 +41,9 @@ def build_blocks(scene: Scene) -> Block:
         known[path].children.append(index)
     for block in reversed(list(root.blocks())):
         block.children = [_unwrap(child) for child in block.children]
-    _gather_loose_nodes(root, scene)
+    for block in list(root.blocks()):
+        if block is root or len(block.children) > _CROWD:
+            _gather_loose_nodes(block, scene)
     positions = _positions(scene)
     for block in root.blocks():  # this visits the new parts too
         if len(block.children) > _MOST_CHILDREN:
@@ -60,15 +63,15 @@ def _unwrap(item: Item) -> Item:
     return only
 
 
-def _gather_loose_nodes(root: Block, scene: Scene) -> None:
-    """Beside a model of blocks, the unscoped nodes of a loss or a mask would fill the overview."""
+def _gather_loose_nodes(block: Block, scene: Scene) -> None:
+    """Among blocks, the unscoped nodes of an activation or a loss would fill the picture."""
     vertices = scene.vertices
-    loose = {c for c in root.children if isinstance(c, int) and vertices[c].kind is Kind.OP}
-    if 2 * len(loose) > len(root.vertices()):
+    loose = {c for c in block.children if isinstance(c, int) and vertices[c].kind is Kind.OP}
+    if 2 * len(loose) > len(block.vertices()):
         return
-    owners = {index: child for child in root.children for index in vertices_of(child)}
+    owners = {index: child for child in block.children for index in vertices_of(child)}
     forward: nx.DiGraph[Item] = nx.DiGraph()
-    forward.add_nodes_from(root.children)
+    forward.add_nodes_from(block.children)
     related: nx.Graph[int] = nx.empty_graph(sorted(loose))
     first_of_site: dict[int, int] = {}
     for index, owner in owners.items():
@@ -77,25 +80,27 @@ def _gather_loose_nodes(root: Block, scene: Scene) -> None:
         for reader in scene.readers[index]:
             if index in loose and reader in loose:
                 related.add_edge(index, reader)
-            if vertices[reader].role is Role.FORWARD and owners[reader] is not owner:
+            if vertices[reader].role is Role.FORWARD and owners.get(reader, owner) != owner:
                 forward.add_edge(owner, owners[reader])
     for members in nx.connected_components(related):
         outside = nx.node_boundary(forward, members)
         returns = any(nx.descendants(forward, item) & members for item in outside)
         if len(members) >= _SMALLEST_GATHERING and not returns:
-            others = [child for child in root.children if child not in members]
+            others = [child for child in block.children if child not in members]
             label = _gathering_label(scene, sorted(members))
-            root.children = [*others, Block(Grouping.PART, label, [*sorted(members)])]
+            block.children = [*others, Block(Grouping.PART, label, [*sorted(members)])]
 
 
 def _gathering_label(scene: Scene, members: Sequence[int]) -> str:
-    """After the output that the nodes give, or else the input that they read."""
+    """After the output that the nodes give, the input that they read, or else their ops."""
+    own = [scene.vertices[index] for index in members]
     given = [scene.vertices[reader] for index in members for reader in scene.readers[index]]
-    read = [scene.vertices[i] for index in members for i, _ in scene.vertices[index].operands]
+    read = [scene.vertices[index] for vertex in own for index, _ in vertex.operands]
     labels = [f"towards {v.name}" for v in given if v.kind is Kind.OUTPUT]
     labels += [f"after {v.name}" for v in read if v.kind is Kind.INPUT]
-    ends = (scene.vertices[members[0]].op, scene.vertices[members[-1]].op)
-    return labels[0] if labels else " … ".join(ends)
+    forward = [vertex for vertex in own if vertex.role is Role.FORWARD] or own
+    ops = list(dict.fromkeys(vertex.op for vertex in sorted(forward, key=lambda v: -v.flops)))
+    return labels[0] if labels else ", ".join(ops[:2]) + ", …" * (len(ops) > 2)
 
 
 def _positions(scene: Scene) -> list[int]:

@@ -20,7 +20,7 @@ class Box(NamedTuple):
     width: int
     height: int
     rank: str = ""
-    """"source" or "sink" pins the box to the top or the bottom."""
+    """"source" or "sink" pins the box to the top or the bottom, to the right of earlier ones."""
 
 
 class Wire(NamedTuple):
@@ -48,7 +48,7 @@ def lay_out(boxes: tuple[Box, ...], wires: tuple[Wire, ...]) -> dict[str, Any]:
     placed = {
         item["name"]: point(item["pos"]) for item in drawn.get("objects", []) if "pos" in item
     }
-    routed = {int(edge["id"]): edge for edge in drawn.get("edges", [])}
+    routed = {int(edge["id"]): edge for edge in drawn.get("edges", []) if edge.get("id")}
     edges = [routed[number] for number in range(len(wires))]
     return {
         "size": [round(width), round(height)],
@@ -66,7 +66,7 @@ def _dot_lines(boxes: tuple[Box, ...], wires: tuple[Wire, ...]) -> Iterator[str]
         yield f"n{number} [width={width:.3f}, height={height:.3f}]"
     for rank in ("source", "sink"):
         if pinned := [f"n{number}" for number, box in enumerate(boxes) if box.rank == rank]:
-            yield f"{{ rank={rank}; {'; '.join(pinned)} }}"
+            yield f"{{ rank={rank}; edge [style=invis]; {' -> '.join(pinned)} }}"
     for number, wire in enumerate(wires):
         size = f'width="{wire.label_width}" height="{_LABEL_HEIGHT}"'
         room = f', label=<<table border="0" fixedsize="true" {size}><tr><td></td></tr></table>>'

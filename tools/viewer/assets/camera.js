@@ -1,7 +1,7 @@
 // Pan and zoom, by mouse, wheel, touch or command.
 
 const MARGIN = { x: 28, top: 60, bottom: 28 };
-const [SMALLEST_ZOOM, READABLE_ZOOM, LARGEST_FIT, LARGEST_ZOOM] = [0.02, 0.7, 1.25, 4];
+const [SMALLEST_ZOOM, READABLE_ZOOM, LARGEST_FIT, LARGEST_ZOOM] = [0.02, 0.75, 1.25, 4];
 const DRAG_THRESHOLD = 4;
 
 const clamp = (value, least, most) => Math.max(least, Math.min(value, most));

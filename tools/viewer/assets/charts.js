@@ -34,7 +34,8 @@ export function memoryTimeline(model, selected, choose) {
   );
   const members = new Set(selected?.members);
   const marks = [...schedule.keys()].filter((index) => members.has(schedule[index]));
-  const cursor = svg("path", { class: "cursor", d: marks.map(bar).join("") });
+  const mark = selected?.children ? (index) => `M${index} 100v-8h1V100z` : bar;
+  const cursor = svg("path", { class: "cursor", d: marks.map(mark).join("") });
 
   const reading = html("span");
   const under = (event) => {

@@ -51,11 +51,23 @@ function listenToButtons(viewer, title) {
   });
 }
 
+// A notebook may load the page into a frame that has no size yet.
+function fitOnceVisible(camera) {
+  if (camera.canvas.clientWidth) return;
+  const observer = new ResizeObserver(() => {
+    if (!camera.canvas.clientWidth) return;
+    camera.fit({ readable: true });
+    observer.disconnect();
+  });
+  observer.observe(byId("stage"));
+}
+
 async function start() {
   const contents = await readData("contents");
   const viewer = new Viewer(contents.steps);
   viewer.listeners.push(() => refresh(viewer));
   await viewer.showStep(contents.start);
+  fitOnceVisible(viewer.camera);
   listenToPointer(viewer);
   listenToButtons(viewer, contents.title);
   listenToKeys(viewer);

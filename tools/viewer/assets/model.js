@@ -58,10 +58,13 @@ export class Model {
     for (const block of this.blocks) {
       block.layout = layouts[block.layout];
       block.children = block.children.map((id) => this.items[id]);
+      const namesakes = new Map();
       for (const child of block.children) {
         child.parent = block;
+        if (!child.children) continue;
+        namesakes.set(child.name, (namesakes.get(child.name) ?? 0) + 1);
         // Unlike the id, the key means the same block in every step.
-        if (child.children) child.key = `${block.key}/${child.kind}:${child.name}`;
+        child.key = `${block.key}/${child.name}#${namesakes.get(child.name)}`;
       }
       for (const port of block.ports) port.far = this.items[port.far];
     }

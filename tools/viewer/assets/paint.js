@@ -83,7 +83,10 @@ export class Picture {
   #annotations({ item, width }, inside) {
     const { total, format } = OVERLAYS[this.overlay];
     const { totals } = item;
-    const note = (...parts) => svg("text", { class: "note", x: width - 4, y: -4 }, parts);
+    const hasRoom = total && item.children && item.kind !== "part" && !inside;
+    const at = hasRoom ? { x: width - 10, y: 35 } : { x: width - 4, y: -4 };
+    const note = (...parts) =>
+      svg("text", { class: classes("note", hasRoom && "within"), ...at }, parts);
     const fault = totals.nan ? "NaN" : totals.inf ? "∞" : "";
     const marks = [fault && !inside && svg("text", { class: "fault", x: 2, y: -4 }, fault)];
     if (total && totals[total]) marks.push(note(format(totals[total])));

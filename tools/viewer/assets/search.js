@@ -27,7 +27,6 @@ function searchItems(model, query) {
 export function listenToSearch(viewer) {
   const [field, results] = [byId("search"), byId("results")];
   let active = 0;
-  let searched = viewer.model;
 
   const rows = () => [...results.querySelectorAll("button")];
   const activate = (index) => {
@@ -38,12 +37,11 @@ export function listenToSearch(viewer) {
     all[active]?.scrollIntoView({ block: "nearest" });
   };
   const update = () => {
-    searched = viewer.model;
     const found = searchItems(viewer.model, field.value);
     const count = found.length ? `${formatCount(found.length)} found` : "Nothing found";
     const link = (item) => itemLink(viewer, item, pathOf(item));
     setChildren(results, html("p", {}, count), found.slice(0, MOST_RESULTS).map(link));
-    results.hidden = !field.value.trim() || document.activeElement !== field;
+    results.hidden = !field.value.trim();
     viewer.markFound(found);
     activate(0);
   };
@@ -53,6 +51,7 @@ export function listenToSearch(viewer) {
   field.addEventListener("focus", update);
   field.addEventListener("blur", () => {
     results.hidden = true;
+    viewer.markFound([]);
   });
   results.addEventListener("mousedown", (event) => event.preventDefault()); // keeps the focus
   results.addEventListener("click", leave);
@@ -63,7 +62,6 @@ export function listenToSearch(viewer) {
       Enter: () => rows()[active]?.click(),
       Escape: () => {
         field.value = "";
-        update();
         leave();
       },
     }[event.key];
@@ -72,5 +70,4 @@ export function listenToSearch(viewer) {
       action();
     }
   });
-  viewer.listeners.push(() => searched !== viewer.model && update());
 }

@@ -1,0 +1,87 @@
+// Carries Graphviz's arrows over into a block in which some children have been opened.
+
+const SAMPLES_PER_CURVE = 8;
+const GAP = 4;
+
+// Points along a chain of cubic Bézier curves. Unlike control points, they can be moved safely.
+export function flatten(route, samples = SAMPLES_PER_CURVE) {
+  const points = route.slice(0, 1);
+  for (let start = 0; start + 3 < route.length; start += 3) {
+    for (let step = 1; step <= samples; step++) {
+      const t = step / samples;
+      const weights = [(1 - t) ** 3, 3 * t * (1 - t) ** 2, 3 * t * t * (1 - t), t ** 3];
+      const along = (axis) => weights.reduce((sum, w, i) => sum + w * route[start + i][axis], 0);
+      points.push([along(0), along(1)]);
+    }
+  }
+  return points;
+}
+
+// An arrow keeps its shape if it can, or else goes directly if nothing is in the way, or else
+// follows its old course around the inserted space.
+export function reroute({ points, labelAt, link, upper, lower }, move, slots) {
+  const shift = (point) => move(point).map((value, axis) => Math.round(value - point[axis]));
+  const shifts = [...points, ...[upper, lower].map(({ from }) => [from.x, from.y])].map(shift);
+  const [dx, dy] = shifts[0];
+  if (!upper.inside && !lower.inside && shifts.every(([x, y]) => x === dx && y === dy)) {
+    const along = ([x, y]) => [x + dx, y + dy];
+    return { points: points.map(along), labelAt: labelAt && along(labelAt) };
+  }
+
+  const start = attach(upper, points[0], link, 1);
+  const end = attach(lower, points.at(-1), link, -1).reverse();
+  const others = slots.filter((slot) => slot !== upper && slot !== lower);
+  let middle = directCurve(start.at(-1), end[0]);
+  if (middle.some((point) => others.some((slot) => covers(slot, point)))) {
+    const isBetween = (point) => isBeyond(upper, point, 1) && isBeyond(lower, point, -1);
+    const course = [start.at(-1), ...points.filter(isBetween).map(move), end[0]];
+    middle = aroundFrames(course, others);
+  }
+  const [x, y] = middle[Math.floor(middle.length / 2)];
+  return {
+    points: [...start.slice(0, -1), ...middle, ...end.slice(1)],
+    labelAt: labelAt && !upper.inside && !lower.inside && [x, y - 2 * GAP], // or it is inside
+  };
+}
+
+// An arrow's first points, from its box outwards. At an open block it starts from its port.
+function attach(slot, [x], link, side) {
+  const border = slot.y + (side * slot.height) / 2;
+  if (!slot.inside) {
+    const reach = slot.width / 2 - 3 * GAP;
+    const at = slot.x + Math.max(-reach, Math.min(x - slot.from.x, reach));
+    return [border, border + side * 2 * GAP].map((y) => [at, y]);
+  }
+  const port = slot.inside.slots.find((inner) => inner.port?.link === link);
+  const portBorder = slot.y + slot.inset[1] + port.y + (side * port.height) / 2;
+  return [portBorder, border + side * GAP].map((y) => [slot.x + slot.inset[0] + port.x, y]);
+}
+
+function directCurve(from, to) {
+  const halfway = (from[1] + to[1]) / 2;
+  const samples = 2 * Math.ceil(4 + Math.hypot(to[0] - from[0], to[1] - from[1]) / 24);
+  return flatten([from, [from[0], halfway], [to[0], halfway], to], samples);
+}
+
+function covers({ x, y, width, height }, point) {
+  return Math.abs(point[0] - x) < width / 2 + GAP && Math.abs(point[1] - y) < height / 2 + GAP;
+}
+
+function isBeyond({ from }, [, y], side) {
+  return side * (y - from.y) > from.height / 2 + 2 * GAP;
+}
+
+// A step across the inserted space both ways would cut a frame's corner: go round it instead.
+function aroundFrames(course, slots) {
+  const frames = slots.filter((slot) => slot.inside);
+  const isCovered = (point) => frames.some((frame) => covers(frame, point));
+  return course.flatMap((to, index) => {
+    const from = course[index - 1] ?? to;
+    const corners = [
+      [from[0], to[1]],
+      [to[0], from[1]],
+    ];
+    const free = corners.filter((corner) => !isCovered(corner));
+    return free.length === 1 ? [free[0], to] : [to];
+  });
+}
