@@ -122,7 +122,11 @@ def main(arguments: list[str] | None = None) -> None:
     portable = gr.optimize(model, atrous="space-to-batch", device=args.export_for)
     gr.save(portable, args.out / "model.onnx", device=args.export_for)
     draw(held_out.images, predicted, args.out / "predictions.png")
+    batch = {name: array[:BATCH_SIZE] for name, array in data.items()}
+    trained_step = step.with_state(session.state)
+    gr.view(trained_step, args.out / "graph.html", inputs=batch, atrous="space-to-batch")
     print(f"Wrote step.onnx, step.safetensors, model.onnx and predictions.png into {args.out}.")
+    print(f"Open {args.out / 'graph.html'} in a browser to explore the training step.")
 
 
 if __name__ == "__main__":
