@@ -48,7 +48,7 @@ def convolutions(x, nodes):
 
 
 MODELS = {"chain": chain, "layers": layers, "convolutions": convolutions}
-STAGES = ("build", "differentiate", "optimize", "compile and run")
+STAGES = ("build", "differentiate", "optimize, load and run")
 
 
 def peak_bytes():
@@ -62,8 +62,6 @@ def measure(model, nodes):
     graph = gr.Graph({"loss": gr.mean(MODELS[model](gr.input("x", (2, WIDTH)), nodes))})
     marks.append(time.process_time())
     step = gr.training_step(graph, optim.SGD(0.1))
-    marks.append(time.process_time())
-    gr.optimize(step, device="cpu")
     marks.append(time.process_time())
     loss = gr.compile(step, device="cpu", threads=1).run({"x": np.ones((2, WIDTH))})["loss"]
     marks.append(time.process_time())
