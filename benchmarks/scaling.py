@@ -83,6 +83,7 @@ def main():
             per_node = [f"{stage / nodes * 1e6:.0f}" for stage in seconds]
             totals = [f"{seconds.sum():.1f}", f"{grown / nodes / 1024:.1f}"]
             table.add_row(model, f"{nodes:,}", *per_node, *totals)
+            print(f"{model}, {nodes:,} nodes: {seconds.sum():.1f} s", file=sys.stderr)
     Console().print(table)
 
 
