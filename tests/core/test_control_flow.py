@@ -101,7 +101,7 @@ def test_two_scans_have_different_dropout_masks_and_each_keeps_its_own():
 
 
 def test_the_first_dropout_of_a_process_may_be_in_a_branch(monkeypatch):
-    monkeypatch.setattr(random, "_step_key", cache(random._step_key.__wrapped__))
+    monkeypatch.setattr(random, "_shared_state", cache(random._shared_state.__wrapped__))
     x = gr.input("x", ())
     y = gr.cond(x > 0, lambda: nn.dropout(x, rate=0.5), lambda: x) + nn.dropout(x, rate=0.5)
     session = gr.compile(gr.Graph({"y": y}), threads=1)
