@@ -12,6 +12,7 @@ import pytest
 from onnx import TensorProto, helper
 
 import gradir as gr
+from gradir.tools.viewer import views
 from tests.support.viewed import AWKWARD_NAMES, awkward_graph, chain, layered_step
 
 
@@ -47,6 +48,17 @@ def test_a_saved_step_keeps_its_roles_and_links(gradir):
     gradir("view step.onnx -o short.html --no-passes --size batch=5")
     assert len(data_of("short.html", "contents")["steps"]) == 1
     assert "f32[5, 4]" in Path("short.html").read_text(encoding="utf-8")
+
+
+def test_a_large_graph_has_its_passes_only_on_request(gradir, monkeypatch):
+    monkeypatch.setattr(views, "_MOST_NODES_WITH_PASSES", 3)
+    gr.save(chain([gr.negative, gr.negative]), "m.onnx")
+    gradir("view m.onnx")
+    (only,) = data_of("m.html", "contents")["steps"]
+    assert "--passes" in only["notes"][0]
+    gradir("view m.onnx --passes")
+    steps = {step["name"]: step for step in data_of("m.html", "contents")["steps"]}
+    assert steps["simplify"]["changes"]["removed"] == 2
 
 
 @pytest.mark.parametrize("flags", ["", "--raw"])

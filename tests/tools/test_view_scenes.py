@@ -46,7 +46,7 @@ def test_the_overview_opens_the_model_and_folds_the_loss():
     x, labels = gr.input("x", ("batch", 8, 8, 3)), gr.input("labels", ("batch",), "int64")
     loss = nn.cross_entropy(labels, gr.models.ResNet20("net")(x, training=True))
     root = build_blocks(scene_of_graph(gr.training_step(gr.Graph({"loss": loss}), optim.SGD(1))))
-    assert "towards loss" in [block.label for block in root.blocks()]
+    assert "loss ops" in [block.label for block in root.blocks()]
     assert [block.label for block in first_opened(root, 24)][:2] == ["", "net"]
 
 

@@ -6,7 +6,7 @@ the optimiser's passes. It holds no weights and makes no network request.
 
 from __future__ import annotations
 
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from pathlib import Path
 
 from gradir.tools.commands import data, flags
@@ -24,8 +24,8 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--diff", type=Path, metavar="OTHER", help=help)
     help = "run on these arrays, and show each node's time, live memory and values"
     flags.add_list(parser, "--inputs", metavar=data.METAVAR, help=help)
-    help = "leave out the optimiser's passes, for a smaller page"
-    parser.add_argument("--no-passes", dest="passes", action="store_false", help=help)
+    help = "step through the optimiser's passes (default: for graphs of up to 5,000 nodes)"
+    parser.add_argument("--passes", action=BooleanOptionalAction, help=help)
     help = "show the file's own ONNX nodes, without importing it"
     parser.add_argument("--raw", action="store_true", help=help)
     flags.add_optimization(parser)

@@ -94,7 +94,10 @@ class _Drawing:
         written: set[object] = set()
         for arrow in sorted(arrows, key=lambda arrow: (arrow.is_saved, arrow.link.upward)):
             ends = (arrow.tail, arrow.head)
-            marks = {frozenset(arrow.tensors), (frozenset(ends), frozenset(arrow.tensors.values()))}
+            marks = {
+                frozenset(arrow.tensors),
+                (frozenset(ends), next(iter(arrow.tensors.values()))),
+            }
             has_type_on_box = any(
                 isinstance(end, int) and self.scene.vertices[end].kind is not Kind.OP
                 for end in ends

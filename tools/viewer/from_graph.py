@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from onnx import ModelProto
 
-from gradir.ir import Constant, Dim, Graph, Input, Node, Op, Tensor, TensorType, Variable
+from gradir.ir import Constant, Dim, Graph, Input, Node, Op, Tensor, Variable
 from gradir.ir.dims import names_in, substitute
 from gradir.ir.text import format_attribute
 from gradir.onnx import Opaque
@@ -43,7 +43,7 @@ def scene_of_graph(graph: Graph, measured: Mapping[Node, dict[str, Any]] | None 
 class _Reader:
     def __init__(self, scene: Scene, measured: Mapping[Node, dict[str, Any]]) -> None:
         self.scene, self.measured = scene, measured
-        self._facts: dict[tuple[Op | TensorType, ...], dict[str, Any]] = {}
+        self._facts: dict[Hashable, dict[str, Any]] = {}
         self._body_scopes: set[tuple[str, ...]] = set()
 
     def read(self, graph: Graph, within: tuple[str, ...]) -> dict[Tensor, Operand]:

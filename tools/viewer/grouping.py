@@ -67,7 +67,8 @@ def _gather_loose_nodes(block: Block, scene: Scene) -> None:
     """Among blocks, the unscoped nodes of an activation or a loss would fill the picture."""
     vertices = scene.vertices
     loose = {c for c in block.children if isinstance(c, int) and vertices[c].kind is Kind.OP}
-    if 2 * len(loose) > len(block.vertices()):
+    layers = [c for c in block.children if isinstance(c, Block) and c.grouping != Grouping.UPDATE]
+    if not layers or 2 * len(loose) > len(block.vertices()):
         return
     owners = {index: child for child in block.children for index in vertices_of(child)}
     forward: nx.DiGraph[Item] = nx.DiGraph()
@@ -96,8 +97,8 @@ def _gathering_label(scene: Scene, members: Sequence[int]) -> str:
     own = [scene.vertices[index] for index in members]
     given = [scene.vertices[reader] for index in members for reader in scene.readers[index]]
     read = [scene.vertices[index] for vertex in own for index, _ in vertex.operands]
-    labels = [f"towards {v.name}" for v in given if v.kind is Kind.OUTPUT]
-    labels += [f"after {v.name}" for v in read if v.kind is Kind.INPUT]
+    labels = [f"{v.name} ops" for v in given if v.kind is Kind.OUTPUT]
+    labels += [f"{v.name} ops" for v in read if v.kind is Kind.INPUT]
     forward = [vertex for vertex in own if vertex.role is Role.FORWARD] or own
     ops = list(dict.fromkeys(vertex.op for vertex in sorted(forward, key=lambda v: -v.flops)))
     return labels[0] if labels else ", ".join(ops[:2]) + ", …" * (len(ops) > 2)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import networkx as nx
 
@@ -27,8 +28,7 @@ class Link:
     """Gradients flow up the page, beside the forward nodes that they belong to."""
 
 
-@dataclass(frozen=True)
-class Port:
+class Port(NamedTuple):
     """Where a link enters or leaves a block within its target or source."""
 
     link: Link

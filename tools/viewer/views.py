@@ -25,6 +25,10 @@ from gradir.tools.viewer.subjects import Subject, open_subject
 
 _PICTURES = {".svg": render_svg, ".dot": render_dot, ".gv": render_dot}
 _PAGES = (".html", ".htm")
+_MOST_NODES_WITH_PASSES = 5000
+_PASSES_LEFT_OUT = (
+    "To step through the passes of so large a graph, ask with --passes or passes=True."
+)
 
 
 class View:
@@ -75,13 +79,14 @@ def view(
     *,
     diff: Graph | PathLike | None = None,
     inputs: Mapping[str, ArrayLike] | None = None,
-    passes: bool = True,
+    passes: bool | None = None,
     raw: bool = False,
     **options: Any,
 ) -> View:
     """Draw a graph or an ONNX file, and write it to `path` (.html, .svg or .dot) if given.
 
-    The page steps through the passes of `gr.optimize(model, **options)`, unless `passes` is false.
+    The page steps through the passes of `gr.optimize(model, **options)` if `passes` is true,
+    which by default it is unless the graph is very large.
     With `diff`, it shows the changes from `model` to that graph or file instead. With `inputs`, the
     graph is run, and the page has each node's time, live memory and values. `raw` shows a file's
     own ONNX nodes, without importing it.
@@ -100,7 +105,7 @@ def view_subjects(
     other: Subject | None,
     path: Path | None,
     inputs: Mapping[str, ArrayLike] | None,
-    passes: bool,
+    passes: bool | None,
     options: Mapping[str, Any],
 ) -> View:
     """`view`, for a caller that has opened the models already."""
@@ -110,7 +115,10 @@ def view_subjects(
         raise OptionError(f"measurements on inputs cannot be shown in {place}")
     if render is not render_dot:
         require_graphviz()  # before the work
-    sizes = options.get("sizes")
+    sizes, notes = options.get("sizes"), subject.notes
+    if passes is None:
+        passes = subject.graph is not None and len(subject.graph.nodes) <= _MOST_NODES_WITH_PASSES
+        notes += [_PASSES_LEFT_OUT] if subject.graph and not passes else []
     if other:
         result = _comparison(subject, other, sizes)
     elif inputs is not None:
@@ -120,7 +128,7 @@ def view_subjects(
         result = View(subject.name, story.pipeline_steps(subject.graph, options), 0)
     else:
         subject = _sized(subject, sizes)
-        result = View(subject.name, [Step(subject.name, subject.scene(), subject.notes)], 0)
+        result = View(subject.name, [Step("input", subject.scene(), notes)], 0)
     if path:
         result.save(path)
     return result

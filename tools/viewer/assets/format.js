@@ -16,7 +16,10 @@ export const formatSeconds = (seconds) => scaled(seconds * 1e6, 1000, ["µs", "m
 
 export const formatCount = (count) => count.toLocaleString("en");
 
-export const formatShare = (part, whole) => `${Number(((100 * part) / whole).toFixed(1))}%`;
+export function formatShare(part, whole) {
+  const percent = (100 * part) / whole;
+  return percent < 0.1 ? "under 0.1%" : `${Number(percent.toFixed(1))}%`;
+}
 
 export function formatValue(value) {
   const size = Math.abs(value);

@@ -8,7 +8,7 @@ import { blocksAround, CHANGES, ROLES } from "./model.js";
 import { OVERLAYS } from "./overlays.js";
 
 const CORNER = 12;
-export const SIGNS = { added: "+", removed: "−", changed: "~" };
+export const SIGNS = { added: "+", removed: "−", changed: "Δ" };
 const MOST_TRACES = 40;
 
 export class Picture {

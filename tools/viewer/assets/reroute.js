@@ -1,12 +1,14 @@
 // Carries Graphviz's arrows over into a block in which some children have been opened.
 
-const SAMPLES_PER_CURVE = 8;
+const SAMPLE_SPACING = 12;
 const GAP = 4;
 
 // Points along a chain of cubic Bézier curves. Unlike control points, they can be moved safely.
-export function flatten(route, samples = SAMPLES_PER_CURVE) {
+export function flatten(route) {
   const points = route.slice(0, 1);
   for (let start = 0; start + 3 < route.length; start += 3) {
+    const [from, to] = [route[start], route[start + 3]];
+    const samples = 4 + Math.ceil(Math.hypot(to[0] - from[0], to[1] - from[1]) / SAMPLE_SPACING);
     for (let step = 1; step <= samples; step++) {
       const t = step / samples;
       const weights = [(1 - t) ** 3, 3 * t * (1 - t) ** 2, 3 * t * t * (1 - t), t ** 3];
@@ -59,8 +61,7 @@ function attach(slot, [x], link, side) {
 
 function directCurve(from, to) {
   const halfway = (from[1] + to[1]) / 2;
-  const samples = 2 * Math.ceil(4 + Math.hypot(to[0] - from[0], to[1] - from[1]) / 24);
-  return flatten([from, [from[0], halfway], [to[0], halfway], to], samples);
+  return flatten([from, [from[0], halfway], [to[0], halfway], to]);
 }
 
 function covers({ x, y, width, height }, point) {
