@@ -27,7 +27,7 @@ class ArrayBatches:
         inputs: Mapping[str, Tensor],
         size: int | None,
         seed: int | None,
-        shards: int,
+        shards: int | None,
     ) -> None:
         for name in inputs:
             if name not in data:
@@ -37,11 +37,12 @@ class ArrayBatches:
         self._examples = count_examples(self._arrays)
         if not self._examples:
             raise FeedError("the data holds no examples")
-        fixed = _fixed_batch_size(inputs) * shards
-        self._size, self._seed = size or fixed or DEFAULT_BATCH_SIZE, seed
-        self.count: int | None = -(-self._examples // self._size)
+        fixed = fixed_batch_size(inputs)
+        self._size, self._seed = size or fixed * (shards or 1) or DEFAULT_BATCH_SIZE, seed
+        self._used = self._examples
         if fixed:
-            self.count = _count_whole_batches(self._examples, self._size, fixed)
+            self._used = _usable_examples(self._used, self._size, fixed, is_sharded=bool(shards))
+        self.count: int | None = -(-self._used // self._size)
         self.settings = {"examples": self._examples, "batch size": self._size, "seed": seed}
         """What a run must keep in order to continue."""
 
@@ -49,8 +50,8 @@ class ArrayBatches:
         order = np.arange(self._examples)
         if self._seed is not None:
             np.random.default_rng([self._seed, number]).shuffle(order)
-        for index in range(start, self.count or 0):
-            yield take_rows(self._arrays, order[index * self._size : (index + 1) * self._size])
+        for first in range(start * self._size, self._used, self._size):
+            yield take_rows(self._arrays, order[first : min(first + self._size, self._used)])
 
 
 class GivenBatches:
@@ -77,9 +78,9 @@ def as_batches(
     inputs: Mapping[str, Tensor],
     size: int | None,
     seed: int | None = None,
-    shards: int = 1,
+    shards: int | None = None,
 ) -> Batches:
-    """Arrays are shuffled if there is a seed."""
+    """Arrays are shuffled if there is a seed. `shards` is that of a sharded session."""
     if size is not None:
         require_count("batch_size", size)
     if isinstance(data, Mapping):
@@ -113,7 +114,7 @@ def take_rows(arrays: Mapping[str, Array], rows: Array | slice) -> dict[str, Arr
     return {name: array[rows] if array.ndim else array for name, array in arrays.items()}
 
 
-def _fixed_batch_size(inputs: Mapping[str, Tensor]) -> int:
+def fixed_batch_size(inputs: Mapping[str, Tensor]) -> int:
     """0 if any size will do."""
     first = (tensor.shape[0] for tensor in inputs.values() if tensor.ndim)
     return next((size for size in first if isinstance(size, int)), 0)
@@ -131,14 +132,15 @@ def _as_array(name: str, value: Any) -> Array:
         raise FeedError(f"the data for input {name!r} is not an array: {error}") from None
 
 
-def _count_whole_batches(examples: int, size: int, fixed: int) -> int:
+def _usable_examples(examples: int, size: int, fixed: int, *, is_sharded: bool) -> int:
+    """As many as fill whole runs of a model whose batch size is fixed."""
     cause = f"the model's batch size is fixed at {fixed}"
-    if size != fixed:
-        raise OptionError(
-            f"{cause}, not {size}", hint="accumulate several batches, or give its first axis a name"
-        )
-    if examples < size:
+    if size % fixed:
+        raise OptionError(f"{cause}, so it cannot take batches of {size}")
+    if size != fixed and not is_sharded:
+        raise OptionError(f"{cause}, not {size}", hint="a ShardedSession takes any multiple")
+    if examples < fixed:
         raise FeedError(f"{cause}, but there are only {examples} examples")
-    if left := examples % size:
+    if left := examples % fixed:
         warnings.warn(f"{cause}, so each pass leaves out {left} examples", stacklevel=5)
-    return examples // size
+    return examples - left

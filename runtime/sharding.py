@@ -13,7 +13,14 @@ from numpy.typing import ArrayLike
 from gradir.ir import INT64, Array, Graph, GraphError, Target
 from gradir.ir.errors import DeviceError, FeedError, GradirError
 from gradir.passes.splitting import SHARD, VECTOR, split_step
-from gradir.runtime.batches import Batch, as_arrays, count_examples, require_count, take_rows
+from gradir.runtime.batches import (
+    Batch,
+    as_arrays,
+    count_examples,
+    fixed_batch_size,
+    require_count,
+    take_rows,
+)
 from gradir.runtime.devices import cuda_problem
 from gradir.runtime.ranks import Ranks
 from gradir.runtime.session import Session
@@ -59,7 +66,7 @@ class ShardedSession(Session):
 
     @property
     def shards(self) -> int:
-        """Into how many parts a batch is cut."""
+        """Into how many parts a batch is cut, unless the graph fixes their size."""
         return self._ranks.size * self._accumulate
 
     def take_first_state(self) -> None:
@@ -101,8 +108,14 @@ class ShardedSession(Session):
         batch = as_arrays(feeds)
         if not (examples := count_examples(batch)):
             raise FeedError("the batch holds no examples")
-        for number in range(self.rank, self.shards, self._ranks.size):
-            start, end = (examples * n // self.shards for n in (number, number + 1))
+        fixed = fixed_batch_size(self.graph.inputs)
+        if fixed and examples % fixed:
+            raise FeedError(
+                f"{examples} examples cannot be cut into the model's batches of {fixed}"
+            )
+        shards = examples // fixed if fixed else self.shards
+        for number in range(self.rank, shards, self._ranks.size):
+            start, end = (examples * n // shards for n in (number, number + 1))
             if end > start:
                 rows = take_rows(batch, slice(start, end))
                 yield (end - start) / examples, {**rows, SHARD: np.array(number, INT64)}

@@ -14,7 +14,7 @@ import numpy as np
 from gradir.files import PathLike
 from gradir.ir import Array, GraphError, OptionError
 from gradir.ir.errors import FeedError, GradirError
-from gradir.runtime.batches import Batches, Data, as_batches, require_count
+from gradir.runtime.batches import Batches, Data, as_batches, fixed_batch_size, require_count
 from gradir.runtime.interrupts import deferred_interrupts
 from gradir.runtime.metrics import Means, measure, require_evaluation, scalar_outputs
 from gradir.runtime.progress import ProgressBar
@@ -59,12 +59,15 @@ def train(
         if epochs > 1 and isinstance(given, Iterator):
             hint = "pass a function that takes the epoch's number and returns the batches"
             raise FeedError("an iterator is used up after one epoch", hint=hint)
-    ranks, shards = ranks_of(session), session.shards if isinstance(session, ShardedSession) else 1
+    ranks = ranks_of(session)
+    shards = session.shards if isinstance(session, ShardedSession) else None
     order = int(seed) if shuffle else None
     batches = as_batches(data, session.graph.inputs, batch_size, order, shards)
     validator = None
     if validation is not None:
-        validator = _Validator(*validation, batch_size and max(batch_size // shards, 1), ranks)
+        validator = _Validator(
+            *validation, batch_size and max(batch_size // (shards or 1), 1), ranks
+        )
     file = None
     if checkpoint is not None and ranks.is_first:
         file = RunFile(Path(checkpoint), session, batches.settings, checkpoint_every)
@@ -83,7 +86,8 @@ class _Validator:
     def __init__(self, session: Session, data: Data, batch_size: int | None, ranks: Ranks) -> None:
         require_evaluation(session)
         self._session, self._ranks = session, ranks
-        size = batch_size if isinstance(data, Mapping) else None
+        is_free = isinstance(data, Mapping) and not fixed_batch_size(session.graph.inputs)
+        size = batch_size if is_free else None
         self._batches = as_batches(data, session.graph.inputs, size)
 
     def means(self, state: dict[str, Array], epoch: int) -> dict[str, float]:

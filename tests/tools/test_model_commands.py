@@ -10,7 +10,6 @@ import pytest
 from gradir.ir import registry
 from gradir.ops.transcendental import Tanh
 from gradir.runtime.arrays import read_arrays
-from gradir.tools.commands import writing
 from tests.support.onnx_files import W1, W2, X, interface, run_file, save_mlp, save_model
 
 HIDDEN = np.tanh(X @ W1)
@@ -72,6 +71,36 @@ def test_grad_refuses_with_the_cause(gradir, flags, status, message):
     assert message in gradir.refuses(f"grad m.onnx {flags}", status)
 
 
+def test_a_glob_leaves_out_what_the_result_does_not_depend_on(gradir):
+    gradir("grad m.onnx -o g.onnx --wrt w* --of hidden")
+    assert list(run_file("g.onnx", x=X)) == ["y", "w1_grad"]
+
+
+def test_metadata_and_declared_size_names_survive(gradir):
+    text = "(float[N] x) => (float[twice] y) { y = Concat<axis = 0>(x, x) }"
+    save_model("m.onnx", text)
+    model = onnx.load("m.onnx")
+    onnx.helper.set_model_props(model, {"classes": "cat, dog"})
+    onnx.save(model, "m.onnx")
+    gradir("optimize m.onnx -o o.onnx")
+    assert interface("o.onnx") == interface("m.onnx")
+    assert model.metadata_props[0] in onnx.load("o.onnx").metadata_props
+
+
+@pytest.mark.parametrize("flags", ["--batch-size 7", "--size N=7"])
+def test_run_and_check_take_more_examples_than_a_batch(gradir, flags):
+    np.save("x.npy", X)
+    gradir(f"run m.onnx --data x.npy -o y.npy {flags}")
+    np.testing.assert_allclose(np.load("y.npy"), HIDDEN @ W2, atol=1e-5)
+    gradir("check m.onnx --data x.npy --size N=7")
+
+
+def test_an_output_without_rows_cannot_run_in_batches(gradir):
+    save_model("m.onnx", "(float[N] x) => (float y) { y = ReduceSum<keepdims = 0>(x) }")
+    assert "no row for each example" in gradir.refuses("run m.onnx --batch-size 1")
+    assert "too large" in gradir.refuses(f"run m.onnx --size N={2**62}")
+
+
 def test_several_outputs_need_of(gradir):
     save_model("m.onnx", "(float[2] x) => (float[2] a, float[2] b) { a = Exp(x) b = Sin(x) }")
     assert "2 float outputs: 'a', 'b'" in gradir.refuses("grad m.onnx -o g.onnx --wrt x")
@@ -80,7 +109,7 @@ def test_several_outputs_need_of(gradir):
 
 def test_a_model_that_onnxruntime_refuses_does_not_replace_the_old_file(gradir, monkeypatch):
     Path("o.onnx").write_text("the last result")
-    monkeypatch.setattr(writing.gr, "save", lambda graph, path, device: path.write_text("broken"))
+    monkeypatch.setattr(Tanh, "to_onnx", lambda op, emit, x: emit.node("Mystery", x))
     assert "onnxruntime cannot load it" in gradir.refuses("optimize m.onnx -o o.onnx")
 
 

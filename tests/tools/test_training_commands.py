@@ -122,6 +122,18 @@ def test_train_writes_tuned_weights_into_the_original_interface(gradir, flags):
     assert accuracy > 0.9 and result.err.endswith(f"validation_accuracy {accuracy:.4g}\n")
 
 
+def test_a_model_exported_for_one_example_trains_on_batches(gradir):
+    gradir(f"{TRAIN} -o any.onnx")
+    gradir("optimize m.onnx -o one.onnx --size N=1")
+    gradir(f"{TRAIN.replace('m.onnx', 'one.onnx')} -o t.onnx --validation d.npz")
+    np.testing.assert_allclose(weights_of("t.onnx")["w1"], weights_of("any.onnx")["w1"], atol=1e-5)
+    assert interface("t.onnx") == interface("one.onnx")
+
+
+def test_hints_name_flags(gradir):
+    assert "--memory checkpoint" in gradir.refuses(f"{STEP} --loss mse {SGD} --memory reversible")
+
+
 def test_resuming_gives_the_same_file(gradir):
     gradir(f"{TRAIN} -o whole.onnx --epochs 3")
     gradir(f"{TRAIN} -o parts.onnx --resume")

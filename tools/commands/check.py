@@ -8,15 +8,17 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 import gradir as gr
-from gradir.ir import Array, evaluate, upstream
+from gradir.ir import Array, evaluate
 from gradir.ir.binding import bind
-from gradir.passes.differentiation import select_names
+from gradir.passes.pipeline import fix_sizes
+from gradir.runtime.batches import fixed_batch_size, take_rows
 from gradir.runtime.reference import in_float64, with_observed_sizes
 from gradir.tools.commands import flags
 from gradir.tools.commands.data import add_data, read_feeds
+from gradir.tools.commands.objective import float_sources, select_sources
 from gradir.tools.commands.printing import print_table, say
 
-_SAMPLED_PARAMETERS = 6
+_SAMPLED_PARAMETERS, _EXAMPLES = 6, 4
 _COMPILED_TOLERANCE = 1e-2  # float32 rounding moves a few inputs of a relu across its kink
 _NEGLIGIBLE = 1e-3  # of the largest gradient: a bias before a normalisation has only noise
 
@@ -34,7 +36,7 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     graph = gr.load(args.model)
-    feeds = read_feeds(graph, args)
+    feeds = _first_examples(fix_sizes(graph, dict(args.size)), read_feeds(graph, args))
     floats = {name: y for name, y in graph.outputs.items() if y.type.is_float}
     if not (args.of or floats):
         raise gr.GraphError("the model has no float output", hint="name a tensor with --of")
@@ -61,13 +63,19 @@ def run(args: Namespace) -> None:
     say(f"all {len(rows)} gradients are right")
 
 
+def _first_examples(graph: gr.Graph, feeds: dict[str, Array]) -> dict[str, Array]:
+    """A whole data set would take hours in float64, and show no more."""
+    if len({array.shape[0] for array in feeds.values() if array.ndim}) > 1:
+        return feeds
+    return take_rows(feeds, slice(fixed_batch_size(graph.inputs) or _EXAMPLES))
+
+
 def _checked_names(graph: gr.Graph, y: gr.Tensor, patterns: Sequence[str]) -> list[str]:
-    reached = {tensor for node in upstream([y]) for tensor in node.outputs if tensor.type.is_float}
     if patterns:
-        known = [k for k, x in graph.named_tensors.items() if x in reached or k in patterns]
-        return select_names(patterns, known, "tensor")
-    inputs = [name for name, x in graph.inputs.items() if x in reached]
-    parameters = [name for name, w in graph.parameters.items() if w in reached]
+        return select_sources(graph, y, patterns)
+    reached = set(float_sources(graph, y))
+    inputs = [name for name in graph.inputs if name in reached]
+    parameters = [name for name in graph.parameters if name in reached]
     if not inputs and not parameters:
         raise gr.GraphError("no float input or parameter leads to the result")
     count = min(len(parameters), _SAMPLED_PARAMETERS)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 from argparse import ArgumentParser, Namespace
@@ -20,6 +21,7 @@ from gradir.tools.commands.sizes import example_sizes
 
 METAVAR = "[INPUT=]FILE[:ARRAY]"
 _TRAINING, _HELD_OUT = {"train", "training"}, ({"val", "valid", "validation"}, {"test"})
+_MOST_RANDOM_NUMBERS = 2**31
 _QUESTIONS = {"x", "input", "inputs", "image", "images", "data", "features"}
 _ANSWERS = {"y", "label", "labels", "target", "targets"}
 
@@ -38,6 +40,8 @@ def read_feeds(graph: Graph, args: Namespace) -> dict[str, Array]:
     feeds = {}
     for name, tensor in graph.inputs.items():
         shape = [int(size) for size in tensor.type.with_sizes(sizes).shape]
+        if math.prod(shape) > _MOST_RANDOM_NUMBERS:
+            raise FeedError(f"input {name!r} of shape {tuple(shape)} is too large to make up")
         if "mask" in name:
             values = np.ones(shape)
         else:  # 0 and 1 are valid as nearly any index or label

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import importlib
 import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -57,7 +58,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as in `gradir ops | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _PIPE_CLOSED
-    except (GradirError, OSError) as error:
+    except GradirError as error:
+        _report("error", GradirError(error.cause, hint=_in_flags(error.hint), origin=error.origin))
+        return _BAD_INPUT
+    except OSError as error:
         _report("error", error)
         return _BAD_INPUT
     except MemoryError:
@@ -66,6 +70,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return _INTERRUPTED
     return 0
+
+
+def _in_flags(hint: str) -> str:
+    """The library's hints speak of keyword arguments."""
+    return re.sub(r"""\b(atrous|device|memory|precision)=["']([\w-]+)["']""", r"--\1 \2", hint)
 
 
 def _report(kind: str, message: object) -> None:

@@ -9,7 +9,7 @@ from argparse import ArgumentParser, Namespace
 
 import gradir as gr
 from gradir.tools.commands import flags
-from gradir.tools.commands.objective import chosen_output
+from gradir.tools.commands.objective import chosen_output, select_sources
 from gradir.tools.commands.printing import print_table
 from gradir.tools.commands.writing import require_model_output, write_optimized
 
@@ -31,10 +31,11 @@ def configure(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     require_model_output(args.output, [args.model])
     model = gr.load(args.model)
+    of = chosen_output(model, args.of)
     graph = gr.passes.differentiate(
         model,
-        chosen_output(model, args.of),
-        args.wrt,
+        of,
+        select_sources(model, model.tensor(of), args.wrt),
         cotangent=args.cotangent,
         suffix=args.suffix,
         precision=args.precision,

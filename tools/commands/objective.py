@@ -2,14 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from gradir import nn, ops
-from gradir.ir import FLOAT16, FLOAT32, Graph, GraphError, OptionError, Tensor, product, scope
-from gradir.ir.errors import suggest
+from gradir.autodiff.reverse import require_differentiable
+from gradir.ir import (
+    FLOAT16,
+    FLOAT32,
+    Graph,
+    GraphError,
+    OptionError,
+    Tensor,
+    product,
+    scope,
+    upstream,
+)
+from gradir.ir.errors import DisconnectedGradientError, suggest
 from gradir.ir.rewrite import substitute_tensors
 from gradir.ir.types import normalize_axis
 from gradir.ops.activation import LogSoftmax, Softmax
 from gradir.ops.elementwise import Cast, Identity
 from gradir.ops.shape import Reshape, Transpose
+from gradir.passes.differentiation import select_names
 
 LOSS, LABELS, TARGET = "loss", "labels", "target"
 
@@ -24,6 +38,21 @@ def chosen_output(graph: Graph, of: str | None) -> str:
         cause = f"the model has {len(floats) or 'no'} float outputs{listed}"
         raise OptionError(cause, hint="name an output or an inner tensor with --of")
     return floats[0]
+
+
+def float_sources(graph: Graph, y: Tensor) -> list[str]:
+    """The names of the float tensors that `y` depends on."""
+    reached = {tensor for node in upstream([y]) for tensor in node.outputs if tensor.type.is_float}
+    return [name for name, tensor in graph.named_tensors.items() if tensor in reached]
+
+
+def select_sources(graph: Graph, y: Tensor, patterns: Sequence[str]) -> list[str]:
+    """What --wrt names. A glob leaves out the tensors that `y` does not depend on."""
+    sources = float_sources(graph, y)
+    for name in set(patterns).intersection(graph.named_tensors).difference(sources):
+        require_differentiable([y, x := graph.tensor(name)])
+        raise DisconnectedGradientError(f"{y.describe()} does not depend on {x.describe()}")
+    return select_names(patterns, sources, "tensor that the result depends on")
 
 
 def with_loss(model: Graph, loss: str, of: str | None, class_axis: int | None) -> Graph:

@@ -10,8 +10,9 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 import gradir as gr
+from gradir.passes.pipeline import fix_sizes
 from gradir.runtime import ShardedSession, train
-from gradir.runtime.batches import Batch
+from gradir.runtime.batches import Batch, fixed_batch_size
 from gradir.runtime.ranks import Ranks
 from gradir.tools.commands import data, flags, step
 from gradir.tools.commands.printing import say
@@ -63,7 +64,8 @@ def _train(args: Namespace, ranks: Ranks) -> None:
     graph = step.build(objective, args)
     options: dict[str, Any] = {"threads": args.threads, **flags.optimization(args)}
     session: gr.runtime.Session
-    if ranks.size > 1 or args.accumulate > 1:
+    fixed = fixed_batch_size(fix_sizes(objective, options["sizes"]).inputs)
+    if ranks.size > 1 or args.accumulate > 1 or 0 < fixed < (args.batch_size or 0):
         session = ShardedSession(graph, ranks.communicator, accumulate=args.accumulate, **options)
     else:
         session = gr.compile(graph, **options)

@@ -13,6 +13,7 @@ from gradir.files import require_writable
 from gradir.ir import Graph, GraphError
 from gradir.ir.errors import FileError
 from gradir.onnx import conventions
+from gradir.onnx.declarations import copy_declarations
 from gradir.onnx.reading import external_files, read_model
 from gradir.runtime.arrays import read_safetensors
 from gradir.runtime.devices import load_problem
@@ -47,12 +48,14 @@ def write_optimized(graph: Graph, args: Namespace, report: gr.Report | None = No
 
 
 def write_model(graph: Graph, args: Namespace) -> None:
+    """Write `graph`, which was made from MODEL, to -o."""
     path: Path = args.output
     if graph.updates:
         _require_own_state(conventions.state_path(path))
     with TemporaryDirectory(prefix=".gradir-", dir=path.parent) as folder:
         draft = Path(folder, path.name)
         gr.save(graph, draft, device=args.device)
+        copy_declarations(read_model(args.model), draft)
         if problem := load_problem(draft):
             raise GraphError(f"{path} was not written, as onnxruntime cannot load it: {problem}")
         companions = sorted(set(Path(folder).iterdir()) - {draft})
