@@ -37,12 +37,11 @@ def test_accumulation_matches_the_whole_batch(one_process, accumulate):
     assert_close(trained(ShardedSession(step(), accumulate=accumulate)), one_process)
 
 
-@pytest.mark.parametrize("ranks", [2, 4])
-def test_ranks_match_one_process_with_uneven_and_empty_shards(tmp_path, one_process, ranks):
-    done = launch(tmp_path, ranks, progress=True)
+def test_four_ranks_match_one_process_with_uneven_and_empty_shards(tmp_path, one_process):
+    done = launch(tmp_path, 4, progress=True)
     assert done.returncode == 0, done.stderr
     assert done.stderr.count("epoch 4/4") == 1
-    results = [dict(np.load(tmp_path / f"rank{rank}.npz")) for rank in range(ranks)]
+    results = [dict(np.load(tmp_path / f"rank{rank}.npz")) for rank in range(4)]
     assert_close(results[0], one_process)
     np.testing.assert_equal(results[1:], results[:-1])
 

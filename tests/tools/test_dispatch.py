@@ -1,4 +1,3 @@
-import subprocess
 import sys
 
 import pytest
@@ -8,12 +7,9 @@ from gradir.tools.commands import doctor
 from gradir.tools.commands.dispatch import COMMANDS
 
 
-def test_the_package_runs_as_a_module():
-    done = subprocess.run(
-        [sys.executable, "-m", "gradir", "doctor"], capture_output=True, text=True
-    )
-    assert (done.returncode, done.stderr) == (0, "")
-    assert "cpu   works" in done.stdout and "cuda  " in done.stdout
+def test_doctor_tries_the_devices(gradir):
+    result = gradir("doctor")
+    assert "cpu   works" in result.out and "cuda  " in result.out and not result.err
 
 
 @pytest.mark.parametrize("command", COMMANDS)

@@ -157,9 +157,21 @@ def test_batch_norm_keeps_the_files_mode_unless_told(gradir, flag, moves):
     np.testing.assert_allclose(run_file("t.onnx", x=X)["y"], h @ w["w"], atol=1e-5)
 
 
+def test_dropout_is_on_in_training_and_off_in_the_tuned_model(gradir):
+    text = """(float[N, 4] x) => (float[N, 3] y) <float rate = {0.5}, bool on = {1}> {
+        h = Dropout(x, rate, on)  y = MatMul(h, w) }"""
+    save_model("m.onnx", text, w=W1[:, :3])
+    gradir(f"{TRAIN} -o t.onnx")
+    assert load_file("t.checkpoint.safetensors")["random/counter"] == 4
+    np.testing.assert_allclose(
+        run_file("t.onnx", x=X)["y"], X @ weights_of("t.onnx")["w"], atol=1e-5
+    )
+
+
 def test_two_ranks_train_as_one_process_and_fail_with_one_message(gradir):
-    gradir(f"{TRAIN} -o one.onnx --epochs 5")
-    command = f"-m gradir {TRAIN} -o two.onnx --epochs 5".split()
+    line = f"{TRAIN} --batch-size 7 --epochs 4"  # 20 steps, on uneven shards
+    gradir(f"{line} -o one.onnx")
+    command = f"-m gradir {line} -o two.onnx".split()
     done = run_python(*command, cwd=".", ranks=2)
     assert done.returncode == 0 and done.stdout.count("wrote") == 1, done.stderr
     for name in ("w1", "w2"):

@@ -42,9 +42,9 @@ def configure(parser: ArgumentParser) -> None:
     flags.add_precision(parser)
 
 
-def load_objective(args: Namespace, batch_norm: str) -> gr.Graph:
+def load_objective(args: Namespace) -> gr.Graph:
     """The model with its loss."""
-    model = gr.load(args.model, batch_norm=batch_norm)
+    model = gr.load(args.model, batch_norm=args.batch_norm)
     if model.updates.keys() & model.parameters.keys():
         hint = "give the model that it was made from"
         raise gr.GraphError(f"{args.model} is already a training step", hint=hint)

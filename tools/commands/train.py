@@ -10,11 +10,13 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 import gradir as gr
+from gradir.onnx.inference import load_for_inference
 from gradir.passes.pipeline import fix_sizes
 from gradir.runtime import ShardedSession, train
 from gradir.runtime.batches import Batch, fixed_batch_size
 from gradir.runtime.ranks import Ranks
 from gradir.tools.commands import data, flags, step
+from gradir.tools.commands.objective import with_loss
 from gradir.tools.commands.printing import say
 from gradir.tools.commands.writing import require_model_output, require_output, write_model
 
@@ -59,7 +61,7 @@ def _train(args: Namespace, ranks: Ranks) -> None:
     sources = [args.model, *data.data_paths([*args.data, *args.validation])]
     require_model_output(args.output, sources)
     require_output(checkpoint, sources)
-    objective = step.load_objective(args, args.batch_norm)
+    objective = step.load_objective(args)
     examples, held_out = _read_data(objective, args)
     graph = step.build(objective, args)
     options: dict[str, Any] = {"threads": args.threads, **flags.optimization(args)}
@@ -71,7 +73,7 @@ def _train(args: Namespace, ranks: Ranks) -> None:
         session = gr.compile(graph, **options)
     validation = None
     if held_out:
-        inference = step.load_objective(args, "inference") if objective.updates else objective
+        inference = with_loss(load_for_inference(args.model), args.loss, args.of, args.class_axis)
         options |= {"device": session.device, "threads": session.settings.threads}
         validation = gr.compile(inference, **options), held_out
     if ranks.is_first:
@@ -88,8 +90,7 @@ def _train(args: Namespace, ranks: Ranks) -> None:
         resume=args.resume,
     )
     if ranks.is_first:
-        model = gr.load(args.model, batch_norm="inference")
-        write_model(model.with_state(session.state), args)
+        write_model(load_for_inference(args.model).with_state(session.state), args)
 
 
 def _read_data(objective: gr.Graph, args: Namespace) -> tuple[Batch, Batch]:

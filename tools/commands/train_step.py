@@ -22,7 +22,7 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     require_model_output(args.output, [args.model])
-    objective = step.load_objective(args, args.batch_norm)
+    objective = step.load_objective(args)
     graph = step.build(objective.replace(outputs={LOSS: objective.outputs[LOSS]}), args)
     graph = write_optimized(graph, args)
     print_table("inputs, besides the state", [(k, x.type) for k, x in graph.inputs.items()])
