@@ -17,7 +17,7 @@ from gradir import ops
 from gradir.extras import install_hint
 from gradir.ir import CPU, CUDA, Graph, OptionError, Target, require_choice
 from gradir.ir.errors import DeviceError
-from gradir.onnx import export
+from gradir.onnx.export import export
 
 _CUDA_PROVIDER = "CUDAExecutionProvider"
 _FATAL_ONLY = 4  # failures reach the user as exceptions, not as log lines too

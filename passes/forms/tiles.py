@@ -141,7 +141,7 @@ class _TileCells(TileTransform):
         return (*reversed(range(1, end, 2)), *range(0, end + 1, 2))
 
     @property
-    def _spare(self) -> list[tuple[Dim, Dim]]:
+    def _spare(self) -> Sequence[tuple[Dim, Dim]]:
         return [(0, a.tiles * a.tile - a.written_size) for a in self.axes] + [(0, 0)] * 2
 
     def _multiply(self, y: Tensor, matrices: list[Array], rest: Dim) -> Tensor:
