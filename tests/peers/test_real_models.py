@@ -34,6 +34,10 @@ def with_random_weights(model, rng):
             value *= np.sqrt(1.5 / fan_in) if fan_in > 1 else 0.1
         graph.initializer.append(numpy_helper.from_array(value, name))
         graph.node.remove(node)
+    if graph.node[-1].op_type == "Softmax":  # it may saturate, and then hide every error
+        logits = graph.output.add()
+        logits.CopyFrom(graph.output[0])
+        logits.name = graph.node[-1].input[0]
     model.ir_version = 7  # from 4 on, an initializer need not be listed as an input
     return model
 
