@@ -5,13 +5,13 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from itertools import islice
-from numbers import Integral
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from gradir.ir import Array, OptionError, Tensor
 from gradir.ir.errors import FeedError
+from gradir.optim.ranges import require_count
 
 Batch: TypeAlias = Mapping[str, Any]
 Data: TypeAlias = Batch | Iterable[Batch] | Callable[[int], Iterable[Batch]]
@@ -82,7 +82,7 @@ def as_batches(
 ) -> Batches:
     """Arrays are shuffled if there is a seed. `shards` is that of a sharded session."""
     if size is not None:
-        require_count("batch_size", size)
+        require_count(batch_size=size)
     if isinstance(data, Mapping):
         return ArrayBatches(data, inputs, None if size is None else int(size), seed, shards)
     if isinstance(data, np.ndarray | str) or not (isinstance(data, Iterable) or callable(data)):
@@ -118,11 +118,6 @@ def fixed_batch_size(inputs: Mapping[str, Tensor]) -> int:
     """0 if any size will do."""
     first = (tensor.shape[0] for tensor in inputs.values() if tensor.ndim)
     return next((size for size in first if isinstance(size, int)), 0)
-
-
-def require_count(option: str, value: object, least: int = 1) -> None:
-    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
-        raise OptionError(f"{option} must be an integer of at least {least}, not {value!r}")
 
 
 def _as_array(name: str, value: Any) -> Array:

@@ -12,13 +12,13 @@ from numpy.typing import ArrayLike
 
 from gradir.ir import INT64, Array, Graph, GraphError, Target
 from gradir.ir.errors import DeviceError, FeedError, GradirError
+from gradir.optim.ranges import require_count
 from gradir.passes.splitting import SHARD, VECTOR, split_step
 from gradir.runtime.batches import (
     Batch,
     as_arrays,
     count_examples,
     fixed_batch_size,
-    require_count,
     take_rows,
 )
 from gradir.runtime.devices import cuda_problem
@@ -46,7 +46,7 @@ class ShardedSession(Session):
         threads: int | None = None,
         **options: Any,
     ) -> None:
-        require_count("accumulate", accumulate)
+        require_count(accumulate=accumulate)
         self._ranks = Ranks.of_launcher() if communicator is None else Ranks(communicator)
         self._accumulate = accumulate
         place, neighbours = self._ranks.on_this_host()
