@@ -6,15 +6,17 @@ normalisations, exponentials, losses and any op that is not known here in float3
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Container, Iterable, Sequence
 from fnmatch import fnmatchcase
 
 import numpy as np
 
-from gradir.ir import FLOAT32, Constant, Graph, Node, Tensor
+from gradir.ir import BOOL, FLOAT32, Constant, Graph, Node, Tensor
 from gradir.ir.effects import Effect
 from gradir.onnx.half import EXACT_OPS
 from gradir.ops.arithmetic import Add, Mul, Sub
+from gradir.ops.elementwise import Cast
 from gradir.ops.nonlinear import FusedActivation
 from gradir.ops.pooling import ArgMaxPool, AveragePool
 from gradir.ops.shape import Broadcast, Reshape
@@ -63,7 +65,8 @@ def _is_able(node: Node, able: Container[Node]) -> bool:
     operands = float_operands(node)
     if not operands or any(x.dtype != FLOAT32 for x in operands):
         return False
-    if not all(_peak(x) == 0 or FLOAT16_TINY <= _peak(x) <= FLOAT16_MAX for x in _fixed(operands)):
+    bounds = [_bound(x) for x in operands if isinstance(_source(x).op, Constant)]
+    if not all(bound == 0 or FLOAT16_TINY <= bound <= FLOAT16_MAX for bound in bounds):
         return False
     match node.op:
         case Broadcast():  # its gradient is a long sum
@@ -71,18 +74,20 @@ def _is_able(node: Node, able: Container[Node]) -> bool:
         case Add() | Sub():
             return any(x.node in able for x in operands)
         case Mul():
-            small = [x for x in _fixed(operands) if _peak(x) <= _LARGEST_FACTOR]
-            return all(x.node in able or x in small for x in operands)
+            return all(x.node in able or _bound(x) <= _LARGEST_FACTOR for x in operands)
     return isinstance(node.op, (*PRODUCTS, *_SAFE_OPS))
 
 
-def _fixed(operands: Sequence[Tensor]) -> list[Tensor]:
-    return [x for x in operands if isinstance(_source(x).op, Constant)]
-
-
-def _peak(x: Tensor) -> float:
-    """The largest magnitude in a constant."""
-    return float(np.abs(_source(x).op.evaluate()).max(initial=0))
+def _bound(x: Tensor) -> float:
+    """The largest magnitude in a constant or in a scaled mask, such as dropout's."""
+    match _source(x):
+        case Tensor(Constant(value)):
+            return float(np.abs(value).max(initial=0))
+        case Tensor(Cast(), [mask]) if mask.dtype == BOOL:
+            return 1
+        case Tensor(Mul(), [Tensor(Cast()) as mask, Tensor(Constant()) as factor]):
+            return _bound(mask) * _bound(factor)
+    return math.inf
 
 
 def _source(x: Tensor) -> Tensor:

@@ -60,6 +60,14 @@ def test_a_step_sums_in_float32_and_multiplies_in_float16():
             assert (node.outputs[0].dtype == np.float16) == isinstance(node.op, PRODUCTS)
 
 
+def test_dropout_stays_in_float16():
+    x = gr.input("x", (4, 6))
+    graph = gr.Graph({"y": nn.dropout(nn.gelu(x @ np.eye(6)), rate=0.25) @ np.eye(6)})
+    mixed, feeds = mixed_precision(graph), {"x": np.random.default_rng(0).normal(size=(4, 6))}
+    assert types_of(mixed, "Gelu") == {"float16"}
+    assert_all_close(run(mixed, feeds), run(graph, feeds), 2e-3)
+
+
 def test_scopes_can_be_kept_in_float32():
     mixed = mixed_precision(classifier(), keep_float32="he*")
     assert (types_of(mixed, "MatMul"), types_of(mixed, "Conv")) == ({"float32"}, {"float16"})

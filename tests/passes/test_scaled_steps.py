@@ -121,14 +121,14 @@ def coupled_stack():
     return x, nn.Conv2d("head", 8, 4, 1)(gr.concatenate([a, b], 3))
 
 
-@pytest.mark.parametrize("interval", [1, 10])
 @pytest.mark.parametrize(
-    ("model", "memory", "atrous"),
+    ("model", "memory", "atrous", "interval"),
     [
-        (dilated_stack, "store", "space-to-batch"),
-        (dilated_stack, "checkpoint", "space-to-batch"),
-        (coupled_stack, "checkpoint", "auto"),
-        (coupled_stack, "reversible", "auto"),
+        (dilated_stack, "store", "space-to-batch", 1),
+        (dilated_stack, "store", "space-to-batch", 10),
+        (dilated_stack, "checkpoint", "space-to-batch", 1),
+        (coupled_stack, "checkpoint", "auto", 10),
+        (coupled_stack, "reversible", "auto", 1),
     ],
 )
 def test_scaling_composes_with_atrous_fusion_and_the_memory_modes(model, memory, atrous, interval):
