@@ -13,8 +13,8 @@ from gradir.onnx.reading import read_model
 def load_for_inference(path: Path) -> Graph:
     """Batch norms use their stored statistics, and Dropout nodes drop nothing."""
     model = read_model(path)
-    for owner in (model.graph, *model.functions):
-        for node in all_nodes(owner.node):
+    for nodes in (model.graph.node, *(function.node for function in model.functions)):
+        for node in all_nodes(nodes):
             if node.op_type == "Dropout" and node.domain in ("", "ai.onnx"):
                 del node.input[2:]  # training_mode
     return import_model(model, path, batch_norm="inference")
