@@ -6,6 +6,7 @@ so each one's gradients are the other two.
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -62,10 +63,7 @@ class Conv(Convolution):
     def evaluate(self, x: Array, w: Array) -> Array:
         size = [int(n) for n in self.window.output_size(x.shape[2:])]
         padded, filters = self._padded_by_group(x), self._by_group(w, 0)
-        y = sum(
-            np.einsum("ngc...,goc->ngo...", padded[cells], filters[tap])
-            for tap, cells in self.window.taps(size)
-        )
+        y = sum(_mix(filters[tap], padded[cells]) for tap, cells in self.window.taps(size))
         return np.reshape(y, (len(x), len(w), *size))
 
     def to_onnx(self, emit: Emitter, x: str, w: str) -> str:
@@ -98,8 +96,7 @@ class ConvInputGradient(Convolution):
         dx = np.zeros((len(g), w.shape[1] * self.groups, *size), g.dtype)
         grouped, filters = self._by_group(g, 1), self._by_group(w, 0)
         for tap, cells in self.window.taps(g.shape[2:]):
-            part = np.einsum("ngo...,goc->ngc...", grouped, filters[tap])
-            self._by_group(dx, 1)[cells] += part
+            self._by_group(dx, 1)[cells] += _mix(filters[tap].mT, grouped)
         return Pad(_WHOLE + tuple((-before, -after) for before, after in pads)).evaluate(dx)
 
     def to_onnx(self, emit: Emitter, g: str, w: str) -> str:
@@ -147,7 +144,7 @@ class ConvFilterGradient(Convolution):
         dw = np.zeros((g.shape[1], padded.shape[2], *self.window.kernel), x.dtype)
         for tap, cells in self.window.taps(g.shape[2:]):
             met = padded[cells].reshape(*padded.shape[:3], -1)
-            self._by_group(dw, 0)[tap] = np.einsum("ngcp,ngop->goc", met, rows)
+            self._by_group(dw, 0)[tap] = (rows @ met.mT).sum(0)
         return dw
 
     def to_onnx(self, emit: Emitter, x: str, g: str) -> str:
@@ -183,6 +180,13 @@ def _filter_gradient_gradient(
 ) -> tuple[Tensor, Tensor]:
     by_x = ConvInputGradient(op.window, op.groups, x.shape[2:])(dy, g)
     return by_x, Conv(op.window, op.groups)(x, g).reshape(dy.shape)
+
+
+def _mix(matrices: Array, x: Array) -> Array:
+    """Each group's matrix times the channels of (N, groups, C, *space), in a form for BLAS."""
+    columns = np.ascontiguousarray(x).reshape(*x.shape[:3], math.prod(x.shape[3:]))
+    mixed: Array = np.ascontiguousarray(matrices) @ columns
+    return mixed.reshape(*mixed.shape[:3], *x.shape[3:])
 
 
 def _emit_conv(
