@@ -51,6 +51,8 @@ class Settings:
     """Where to record the time of every kernel: the start of a file's name."""
     frugal: bool = False
     """Follow the graph's order, and free each tensor after its last use."""
+    verbatim: bool = False
+    """Run the nodes as they stand, without onnxruntime's own optimiser."""
     pooled: bool = False
     """Take host memory from one pool for the whole process, which is never given back."""
 
@@ -116,6 +118,8 @@ def open_session(model: bytes | Path, target: Target, settings: Settings = DEFAU
         # The pattern takes a second block as large as the peak, and reuse holds on to each freed
         # buffer until a tensor of the same shape comes along.
         options.enable_mem_pattern = options.enable_mem_reuse = False
+    if settings.verbatim:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     if settings.pooled:
         _create_pool()
         options.add_session_config_entry("session.use_env_allocators", "1")

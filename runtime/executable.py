@@ -22,6 +22,8 @@ from gradir.runtime.devices import DEFAULT_SETTINGS, Settings, open_session
 from gradir.runtime.state import StateBuffers
 
 _LARGE_STEP = 32 * 2**20
+_MANY_NODES = 50_000
+"""onnxruntime's optimiser and memory planner take more than linear time: too long beyond this."""
 
 
 class Executable:
@@ -36,6 +38,8 @@ class Executable:
         self._fetched |= dict.fromkeys(exported.check_outputs, TensorType(BOOL, ()))
         self._bindings: Bindings | None = None
         settings = _with_memory_settings(settings, graph)
+        if len(exported.model.graph.node) > _MANY_NODES:
+            settings = replace(settings, frugal=True, verbatim=True)
         replayable = target.is_cuda and None not in self._fetched.values() and _is_static(graph)
         try:
             with _loadable(exported) as model:
