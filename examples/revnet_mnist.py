@@ -53,7 +53,7 @@ def plot_memory(units: Sequence[int], path: Path) -> None:
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--epochs", type=int, default=3)
+    parser.add_argument("--epochs", type=int, default=2)
     parser.add_argument("--images", type=int, default=4000, help="how many to train on")
     parser.add_argument("--held-out", type=int, default=1000, help="how many to test on")
     parser.add_argument(
