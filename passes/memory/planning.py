@@ -52,7 +52,7 @@ def checkpoint(activations: Activations) -> Graph:
 
 def within_budget(activations: Activations, budget: int) -> Graph:
     """The first kind of plan that fits, dropping as little as it can. Each kind costs more time."""
-    stored = _Plan.of(activations.graph.replace(memory=None))
+    stored = _Plan.of(recover(activations, set()))
     if stored.peak <= budget:
         note("everything fits, so nothing is recomputed")
         return stored.graph

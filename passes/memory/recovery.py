@@ -48,6 +48,11 @@ class _Recovery:
                 for step in upstream(wanted, operands=self._missing_operands):
                     with derived_from(step.origin.as_role(Role.RECOMPUTE)):
                         self._recover(step)
+            elif early := self._early_operands(node):
+                with derived_from(node.origin.as_role(Role.RECOMPUTE)):
+                    self._open_gate()
+                    for operand in early:
+                        self._fence(operand)
             results = rebuild(node, [self._current(x) for x in node.inputs])
             self._new.update(zip(node.outputs, results, strict=True))
             self._unawaited.append(results[0].node)
@@ -55,6 +60,20 @@ class _Recovery:
 
     def _current(self, tensor: Tensor) -> Tensor:
         return self._stand_ins.get(tensor, self._new.get(tensor, tensor))
+
+    def _early_operands(self, node: Node) -> list[Tensor]:
+        """What to fence, if `node` makes something large of kept tensors alone, as a mask is made.
+
+        It could run during the forward pass, and then every stored layer would hold its result.
+        """
+        activations = self._activations
+        computed = [x for x in node.inputs if x.inputs]
+        is_held_back = any(
+            x in self._stand_ins or x.node not in activations.position for x in computed
+        )
+        if is_held_back or not any(map(activations.is_large, node.outputs)):
+            return []
+        return [x for x in computed if x in activations.varying and activations.is_large(x)]
 
     def _open_gate(self) -> None:
         """Await the fewest tensors that imply every node so far which reads a large tensor."""

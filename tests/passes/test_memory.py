@@ -119,7 +119,7 @@ def test_reversible_says_so_if_there_is_no_coupling(network):
 
 def test_a_larger_budget_recomputes_less():
     stored = simplify(step_of(nets.residual, 10, "float64"))
-    whole = planned_peak(stored, "store")
+    whole = planned_peak(stored, "1TiB")
     counts = []
     for share in (0.35, 0.45, 0.8, 1):
         planned = reduce_memory(stored, int(whole * share))

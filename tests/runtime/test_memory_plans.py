@@ -143,3 +143,17 @@ def test_a_revnet_gets_the_stored_gradients(bottleneck):
     )
     planned = gr.optimize(inverted, device="cpu")
     assert_all_close(nets.evaluate_step(planned, feeds), nets.evaluate_step(stored, feeds), 1e-9)
+
+
+@pytest.mark.parametrize("order", [ort.ExecutionOrder.DEFAULT, ort.ExecutionOrder.PRIORITY_BASED])
+def test_a_budget_holds_for_the_layers_that_it_stores(order, tmp_path):
+    """Each cosine needs only the forward pass, so all of them could be made at its end."""
+
+    def sines(x, depth):
+        for i in range(depth):
+            x = gr.sin(nets.dense(f"layer{i}", x))
+        return x
+
+    step = gr.optimize(step_of(sines, 12, rows=ROWS, memory="1GiB"), device="cpu")
+    assert sum(isinstance(node.op, Fence) for node in step.nodes) >= 12
+    assert traced_run(step, tmp_path, order)[1] < 1.25 * peak_memory(step)
