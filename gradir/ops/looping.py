@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -35,6 +37,8 @@ from gradir.ops.nesting import flatten, outline, unflatten
 from gradir.ops.shape import zeros
 
 Item = TypeVar("Item")
+
+_positions: ContextVar[tuple[Tensor, ...]] = ContextVar("positions", default=())
 
 
 @dataclass(frozen=True)
@@ -133,9 +137,11 @@ def scan(
     """
     first, sequences = ([as_tensor(leaf) for leaf in flatten(nest)] for nest in (init, xs))
     steps = _common_length(sequences, length)
+    sequences.append(arange(steps))
     trace = Trace([*map(Argument(), first), *map(Argument(is_element=True), sequences)])
     carry, elements = trace.arguments[: len(first)], trace.arguments[len(first) :]
-    following, ys = _checked_pair(step(unflatten(init, carry), unflatten(xs, elements)), init)
+    with _at_position(elements[-1]):
+        following, ys = _checked_pair(step(unflatten(init, carry), unflatten(xs, elements)), init)
     results = [as_tensor(t, old.dtype) for t, old in zip(flatten(following), first, strict=True)]
     results += map(as_tensor, flatten(ys))
     if not results:
@@ -152,7 +158,7 @@ def scan(
                 origin=node.origin,
             )
     used = {element: x for element, x in zip(elements, sequences, strict=True) if element in reads}
-    used = used or {placeholder(TensorType(INT64, ())): arange(steps)}  # ONNX needs a sequence
+    used = used or {elements[-1]: sequences[-1]}  # ONNX needs a sequence
     body = trace.body([*carry, *used, *trace.captures], [*results, *varying])
     outputs = Scan(body, len(first), len(used), steps, bool(reverse)).apply(
         *first, *used.values(), *trace.captures
@@ -161,6 +167,20 @@ def scan(
     values = [always.get(node.inputs[-1], node.inputs[-1]) for node in effects]
     final = carry_effects(outputs[: len(results)], effects, values)
     return unflatten(init, final), unflatten(ys, final[len(first) :])
+
+
+def loop_positions() -> tuple[Tensor, ...]:
+    """The step's number in each scan whose step is being built, from the outermost inwards."""
+    return _positions.get()
+
+
+@contextmanager
+def _at_position(position: Tensor) -> Iterator[None]:
+    token = _positions.set((*_positions.get(), position))
+    try:
+        yield
+    finally:
+        _positions.reset(token)
 
 
 def _common_length(sequences: Sequence[Tensor], length: DimLike | None) -> Dim:

@@ -1,6 +1,7 @@
 """Random masks as a pure function of saved state, so that any step can be replayed.
 
 A mask is a hash of the graph's seed, its step counter, the mask's own stream, and the position.
+Inside a scan, the number of the iteration joins them.
 """
 
 from __future__ import annotations
@@ -38,6 +39,7 @@ from gradir.ir.types import broadcast_shapes, require_kind
 from gradir.ops.creation import arange, state
 from gradir.ops.effects import assign
 from gradir.ops.elementwise import Elementwise
+from gradir.ops.looping import loop_positions
 from gradir.ops.slicing import split_by_sizes
 
 SEED = "random/seed"
@@ -143,8 +145,10 @@ def keep_mask(
         raise ShapeError(f"a mask of shape {shape} does not broadcast to {x.type}")
     nodes = upstream([x])
     key = _step_key(nodes)
-    bits = _random_bits(shape, _new_stream(nodes, key, seed), key)
-    return bits > int(checked_rate(rate) * 2**32)
+    stream = _new_stream(nodes, key, seed)
+    for position in loop_positions():
+        key = Scramble()(key) + position.astype("uint64") * _PER_STEP
+    return _random_bits(shape, stream, key) > int(checked_rate(rate) * 2**32)
 
 
 def dropout(x: Tensor, rate: float, shape: Shape | None = None, seed: int | None = None) -> Tensor:

@@ -92,12 +92,27 @@ def test_a_carry_off_the_gradients_path_needs_no_rule_and_spreads_no_nan():
     assert run_everywhere(gr.Graph({"dx": gr.gradients(a, x)}), {"x": np.array(2, "f")})["dx"] == 12
 
 
-def test_two_scans_have_different_dropout_masks_and_each_keeps_its_own():
-    xs = gr.input("xs", (2, 64))
-    a, b = (gr.scan(lambda _, x: (None, nn.dropout(x, rate=0.5)), None, xs)[1] for _ in "ab")
-    found = gr.compile(gr.Graph({"a": a, "b": b}), threads=1).run({"xs": np.ones((2, 64))})
-    assert (found["a"] != found["b"]).any()
-    assert (found["a"][0] == found["a"][1]).all()
+def test_each_scan_iteration_and_run_has_a_dropout_mask_that_its_gradient_shares():
+    xs = gr.input("xs", ("n", 2, 64))
+
+    def rows(_, matrix):
+        return gr.scan(lambda _, x: (None, nn.dropout(x, rate=0.5)), None, matrix)
+
+    a, b = (gr.scan(rows, None, xs)[1] for _ in "ab")
+    session = gr.compile(gr.Graph({"a": a, "b": b, "da": gr.gradients(a, xs)}), threads=1)
+    runs = [session.run({"xs": np.ones((3, 2, 64))}) for _ in range(2)]
+    masks = np.reshape([[run["a"], run["b"]] for run in runs], (-1, 64))
+    assert len(np.unique(masks, axis=0)) == len(masks)
+    assert masks.mean() == pytest.approx(1, abs=0.1)
+    np.testing.assert_array_equal(runs[1]["da"], runs[1]["a"])
+
+
+def test_a_mask_is_shared_by_the_iterations_only_if_it_is_drawn_before_the_loop():
+    x = gr.input("x", (64,))
+    before = nn.dropout(x, rate=0.5)
+    _, ys = gr.scan(lambda *_: (None, [before, nn.dropout(x, rate=0.5)]), None, length=3)
+    found = gr.compile(gr.Graph({"before": ys[0], "inside": ys[1]})).run({"x": np.ones(64)})
+    assert [len(np.unique(masks, axis=0)) for masks in found.values()] == [1, 3]
 
 
 def test_the_first_dropout_of_a_process_may_be_in_a_branch(monkeypatch):
