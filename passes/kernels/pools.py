@@ -15,7 +15,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from gradir import ops
-from gradir.ir import FLOAT32, Graph, Node, Shape, Tensor, product, transform
+from gradir.ir import (
+    FLOAT32,
+    Composite,
+    Graph,
+    Node,
+    Shape,
+    Tensor,
+    TensorType,
+    product,
+    register_gradient,
+    transform,
+)
 from gradir.ops.activation import Relu
 from gradir.ops.gather import ScatterAdd, TakeAlongAxis
 from gradir.ops.pooling import ArgMaxPool, MaxPool
@@ -58,20 +69,6 @@ class _Tiles:
     def to_pooled(self, tiles: Tensor) -> Tensor:
         return self._leave(tiles, self._counts)
 
-    def reduce(self, reduction: Callable[..., Tensor], tiles: Tensor) -> Tensor:
-        """Over each tile, an axis at a time, since only that has a fast kernel."""
-        for axis in range(1, tiles.ndim, 2):
-            tiles = reduction(tiles, axis, keepdims=True)
-        return tiles
-
-    def winners(self, x: Tensor) -> Tensor:
-        """1 at the first maximum of each tile, else 0."""
-        cells = self.of_cells(x)
-        ranks = np.arange(math.prod(self.kernel), 0, -1)
-        ranks = ranks.reshape(*(size for k in self.kernel for size in (1, k)), 1)
-        scores = ops.equal(cells, self.reduce(ops.max, cells)).astype(FLOAT32) * ranks
-        return Relu()(scores - (self.reduce(ops.max, scores) - 1))
-
     def _enter(self, x: Tensor, kernel: Sequence[int]) -> Tensor:
         split = [size for pair in zip(self._counts, kernel, strict=True) for size in pair]
         return x.transpose(*range(2, x.ndim), 0, 1).reshape(*split, product(self.shape[:2]))
@@ -83,6 +80,36 @@ class _Tiles:
     def _with_size(x: Tensor, size: Shape) -> Tensor:
         ends = [(0, new - old) for old, new in zip(x.shape[2:], size, strict=True)]
         return pad_or_crop(x, [(0, 0), (0, 0), *ends])
+
+
+class TileMax(Composite):
+    """The greatest cell of each tile. As in a pool, ties do not share the gradient."""
+
+    def infer(self, cells: TensorType) -> TensorType:
+        return cells.with_shape(1 if axis % 2 else n for axis, n in enumerate(cells.shape))
+
+    def expand(self, cells: Tensor) -> Tensor:
+        return _reduce(ops.max, cells)
+
+
+@register_gradient(TileMax)
+def _tile_max_gradient(op: TileMax, g: Tensor, y: Tensor, cells: Tensor) -> tuple[Tensor]:
+    return (ops.where(_winners(cells) > 0, g, 0),)
+
+
+def _reduce(reduction: Callable[..., Tensor], tiles: Tensor) -> Tensor:
+    """Over each tile, an axis at a time, since only that has a fast kernel."""
+    for axis in range(1, tiles.ndim, 2):
+        tiles = reduction(tiles, axis, keepdims=True)
+    return tiles
+
+
+def _winners(cells: Tensor) -> Tensor:
+    """1 at the first maximum of each tile, else 0."""
+    shape = [int(n) if axis % 2 else 1 for axis, n in enumerate(cells.shape)]
+    ranks = np.arange(math.prod(shape), 0, -1).reshape(shape)
+    scores = ops.equal(cells, TileMax()(cells)).astype(FLOAT32) * ranks
+    return Relu()(scores - (TileMax()(scores) - 1))
 
 
 def pool_by_masks(graph: Graph) -> Graph:
@@ -102,7 +129,7 @@ def pool_by_masks(graph: Graph) -> Graph:
         match node.op, operands:
             case MaxPool(window), [x] if (node.inputs[0], window) in pools:
                 tiles = _Tiles(x.shape, window.kernel)
-                return [tiles.to_pooled(tiles.reduce(ops.max, tiles.of_cells(x)))]
+                return [tiles.to_pooled(TileMax()(tiles.of_cells(x)))]
             case (
                 ScatterAdd() | TakeAlongAxis(),
                 [values, Tensor(Reshape([_]), [Tensor(ArgMaxPool(window), [x])])],
@@ -112,10 +139,11 @@ def pool_by_masks(graph: Graph) -> Graph:
                 and node.inputs[0] not in singular
             ):
                 tiles, (result,) = _Tiles(x.shape, window.kernel), node.outputs
+                winners = _winners(tiles.of_cells(x))
                 if isinstance(node.op, ScatterAdd) and result.size == x.size:
-                    return [tiles.to_cells(tiles.winners(x) * tiles.of_pooled(values)).reshape(-1)]
+                    return [tiles.to_cells(winners * tiles.of_pooled(values)).reshape(-1)]
                 if isinstance(node.op, TakeAlongAxis) and values.size == x.size:
-                    picked = tiles.reduce(ops.sum, tiles.winners(x) * tiles.of_cells(values))
+                    picked = _reduce(ops.sum, winners * tiles.of_cells(values))
                     return [tiles.to_pooled(picked).reshape(-1)]
         return None
 

@@ -34,6 +34,18 @@ def test_pooling_and_unpooling_with_ties_need_no_indices(size, kernel, data_form
     assert not kinds & {"ArgMaxPool", "MaxPool", "ScatterAdd", "TakeAlongAxis"}
 
 
+def test_the_first_maximum_still_wins_when_the_optimised_graph_is_differentiated():
+    x = gr.input("x", (8, 4, 6, 8))
+    graph = gr.Graph({"y": nn.max_unpool(*nn.max_pool_with_argmax(x, 2, 2, "VALID"), x.shape)})
+    fast = gr.optimize(graph, device="cpu")
+    assert "MaxPool" not in {node.op.kind for node in fast.nodes}
+    found, expected = (
+        gr.Graph({"dx": gr.gradients(gr.sin(g.outputs["y"]), g.inputs["x"])}) for g in (fast, graph)
+    )
+    feeds = {"x": np.random.default_rng(0).integers(-2, 2, x.shape).astype("float32")}
+    assert_all_close(run_exported(found, feeds), evaluate(expected, feeds))
+
+
 @pytest.mark.parametrize("geometry", [(3, 2, "VALID"), (2, 2, "SAME")], ids=str)
 def test_overlapping_and_padded_windows_keep_their_indices(geometry):
     x = gr.input("x", (8, 5, 7, 8))
