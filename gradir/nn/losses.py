@@ -99,6 +99,8 @@ def cross_entropy(
     picked = ops.squeeze(picked, axis)
     if label_smoothing:
         picked = picked * (1 - label_smoothing) + log_probabilities.mean(axis) * label_smoothing
+    if counts is not None:  # class 0 stood in for the ignored labels, and its logit may be -inf
+        picked = ops.where(counts, picked, 0)
     losses = picked * -nan_unless(valid, picked.dtype)
     if class_weights is None:
         return _reduce(losses, reduction, weights, counts)
