@@ -9,6 +9,7 @@ from gradir import nn, optim
 from gradir.ir import Role, evaluate
 from gradir.onnx import export, import_model
 from gradir.ops.fence import Fence
+from gradir.ops.slicing import pad_or_crop
 from tests.support.checks import assert_all_close, with_gradients
 from tests.support.table import SIZES, all_rows
 
@@ -43,6 +44,31 @@ def test_every_op_and_its_gradient_come_back(row, tmp_path):
     loaded = gr.load(tmp_path / "op.onnx")
     feeds = row.feeds("float32", SIZES[1], rng)
     assert_all_close(evaluate(loaded, feeds), evaluate(graph, feeds), 1e-4)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, w: nn.avg_pool(nn.conv2d(x, w, 1, "SAME"), 2, 2, "SAME"),
+        lambda x, w: nn.atrous_conv2d(x, w, 2, "SAME"),
+        lambda x, w: nn.conv2d(x, w, (1, 3), [[0, 5], [3, 3]]),
+    ],
+)
+def test_sizes_that_were_rounded_up_and_cropped_again_come_back(function):
+    x, w = gr.input("x", ("n", "h", "w", 2)), gr.input("filter", (3, 1, 2, 2))
+    graph = with_gradients(nn.conv2d(function(x, w), w, 1, "SAME"), [x, w], rng)
+    fast = gr.optimize(graph, device="cpu", atrous="space-to-batch", forms="direct")
+    loaded = import_model(export(fast).model)
+    for size in (5, 4), (6, 9):
+        feeds = {"x": rng.normal(size=(2, *size, 2)), "filter": rng.normal(size=w.shape)}
+        assert_all_close(evaluate(loaded, feeds), evaluate(graph, feeds), 1e-4)
+
+
+def test_a_crop_that_only_rounding_shows_to_be_one_comes_back():
+    x = gr.input("x", ("n",))
+    spare = x.shape[0] % 3
+    loaded = import_model(export(gr.Graph({"y": pad_or_crop(x, [(0, spare - 4)])})).model)
+    assert evaluate(loaded, {"x": np.arange(7)})["y"].tolist() == [0, 1, 2, 3]
 
 
 def test_a_training_step_trains_on_as_the_original_does(saved):

@@ -67,6 +67,12 @@ def always_agree(a: Dim, b: Dim) -> bool:
     return a == b or all(left == right for left, right in _samples(a, b))
 
 
+def fixed_value(dim: Dim) -> int | None:
+    """The one value that `dim` has at many sizes, if it has no other."""
+    values = {value for value, _ in _samples(dim, 0)}
+    return values.pop() if len(values) == 1 else None
+
+
 def _may_stretch(old: Dim, new: Dim) -> bool:
     """Whether `old` can be 1 where `new` is not.
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from gradir import ops
 from gradir.ir import Dim, Shape, Symbolic, Tensor, product
 from gradir.ir.dims import max_dim
-from gradir.onnx.importer.matching import assume_sizes
+from gradir.onnx.importer.matching import assume_sizes, fixed_value
 from gradir.onnx.importer.node import OnnxNode
 from gradir.onnx.importer.table import UntranslatableError, imports
 from gradir.ops.convolution import Conv, ConvFilterGradient, ConvInputGradient
@@ -66,10 +66,10 @@ def _conv_with_dynamic_kernel(node: OnnxNode, x: Tensor, w: Tensor, groups: int)
     stated, (batch, _, *size) = stated_window(node, any_kernel), x.shape
     axes = zip(size, stated.pads, w.shape[2:], stated.strides, stated.dilations, strict=True)
     outputs = [(n + a + b - (k - 1) * d - 1) // s + 1 for n, (a, b), k, s, d in axes]
-    is_fixed = all(isinstance(dim, int) for dim in outputs) and node["auto_pad"] == "NOTSET"
-    if not is_fixed:
+    kernel = tuple(n for n in map(fixed_value, outputs) if n is not None)
+    if len(kernel) < len(outputs) or node["auto_pad"] != "NOTSET":
         raise UntranslatableError("its kernel or its result must have a fixed size")
-    window = Window(tuple(map(int, outputs)), stated.dilations, stated.strides, stated.pads)
+    window = Window(kernel, stated.dilations, stated.strides, stated.pads)
     images = ops.swapaxes(x.reshape(batch, groups, w.shape[1], *size), 0, 2)
     images = images.reshape(w.shape[1], groups * batch, *size)
     return ops.swapaxes(ConvFilterGradient(window, groups)(images, ops.swapaxes(w, 0, 1)), 0, 1)

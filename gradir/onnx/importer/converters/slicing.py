@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from gradir import ops
 from gradir.ir import Dim, Symbolic, Tensor, ceil_divide
-from gradir.ir.dims import is_negative, max_dim, min_dim
+from gradir.ir.dims import max_dim, min_dim
 from gradir.ir.types import normalize_axes, normalize_axis
-from gradir.onnx.importer.matching import assume_sizes, simplest
+from gradir.onnx.importer.matching import always_agree, assume_sizes, simplest
 from gradir.onnx.importer.node import OnnxNode
 from gradir.onnx.importer.residues import by_residue
 from gradir.onnx.importer.table import imports
@@ -73,7 +73,7 @@ def _own_span(length: Dim, start: Dim, end: Dim, step: int) -> tuple[Dim, Dim]:
         (Symbolic(((monomial, 1),)) if monomial else 1) * round(factor / BEYOND_ANY_AXIS)
         for monomial, factor in terms
     )
-    if marker != 0 or is_negative(end):
+    if marker != 0 or always_agree(max_dim(end + 1, 0), 0):  # it counts from the end
         end = length + end - marker * BEYOND_ANY_AXIS
     return start, ceil_divide(end - start, step)
 
