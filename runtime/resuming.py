@@ -101,6 +101,7 @@ class RunFile:
 
 def _structure(graph: Graph) -> str:
     """Tells models apart by their ops and parameters, whatever the weights and the optimizer."""
-    nodes = upstream(graph.outputs.values())
+    ops = [node.op for node in upstream(graph.outputs.values())]
     parts = [f"{name} {tensor.type}" for name, tensor in graph.parameters.items()]
-    return f"{zlib.crc32(repr(sorted([*parts, *(n.op.kind for n in nodes)])).encode()):08x}"
+    parts += [f"{op.kind} {op.attributes().get('window')}" for op in ops]  # strides, rates, padding
+    return f"{zlib.crc32(repr(sorted(parts)).encode()):08x}"

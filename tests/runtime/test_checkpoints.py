@@ -120,6 +120,17 @@ def test_another_runs_checkpoint_is_refused_and_kept(path, graph, options, messa
     assert path.read_bytes() == before
 
 
+def test_a_model_that_differs_only_in_its_rate_is_another_model(path):
+    def run(rate):
+        y = nn.Conv2d("conv", 1, 1, 3, rate=rate)(gr.input("x", ("batch", 4, 4, 1)))
+        session = gr.compile(gr.training_step(gr.Graph({"loss": y.mean()}), optim.SGD(0.1)))
+        train(session, {"x": np.ones((2, 4, 4, 1))}, checkpoint=path, resume=True, progress=False)
+
+    run(2)
+    with pytest.raises(gr.FileError, match="the layers differ"):
+        run(3)
+
+
 def test_damage_anywhere_is_refused_and_nothing_is_overwritten(path):
     resume(path, epochs=1)
     whole, rng, session = path.read_bytes(), np.random.default_rng(0), gr.compile(step(0.3))
