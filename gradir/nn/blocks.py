@@ -19,8 +19,12 @@ def space_to_batch(
     blocking, axes = _blocking(x, block_shape)
     padded = pad_or_crop(x, _amounts(x, axes, paddings, "paddings"))
     size = padded.shape[1 : len(axes) + 1]
-    if any(is_negative(-(n % block)) for n, block in zip(size, blocking.block, strict=True)):
-        raise ShapeError(f"the padded size {size} is not a multiple of the block {blocking.block}")
+    spare = [n % block for n, block in zip(size, blocking.block, strict=True)]
+    uneven = f"the padded size {size} is not a multiple of the block {blocking.block}"
+    if any(is_negative(-n) for n in spare):
+        raise ShapeError(uneven)
+    if sum(spare) != 0:  # only a run will tell
+        padded = ops.check(ops.equal(ops.constant(sum(spare)), 0), uneven, carrier=padded)
     return Reblock(Blocking.plain(len(axes)), blocking, size, axes)(padded)
 
 

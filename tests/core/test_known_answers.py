@@ -179,10 +179,20 @@ def test_ignored_labels_count_for_nothing():
     found = run_with_gradients(loss, np.array([1, 255]), logits)
     assert_values(found, np.log(2), [[0.5, -0.5], [0, 0]])
     assert_values(run_with_gradients(loss, np.array([255, 255]), logits), 0, np.zeros(4))
+    found = run_with_gradients(loss, np.array([1, 255]), [[-INF, 0, 0]] * 2)
+    assert_values(found, np.log(2), [[0, -0.5, 0.5], [0, 0, 0]])
     found = run_with_gradients(
         lambda x: nn.mean_squared_error([1, np.nan], x, ignore_label=np.nan), [3, 7]
     )
     assert_values(found, 4, [4, 0])
+
+
+def test_space_to_batch_refuses_a_dynamic_size_that_the_block_does_not_divide():
+    y = nn.space_to_batch(gr.input("x", (1, "n")), [2], [[0, 0]])
+    session = gr.compile(gr.Graph({"y": y}))
+    assert session.run({"x": [[1, 2, 3, 4]]})["y"].tolist() == [[1, 3], [2, 4]]
+    with pytest.raises(gr.FeedError, match="not a multiple of the block"):
+        session.run({"x": [[1, 2, 3]]})
 
 
 def test_top_k_takes_the_lower_index_among_equals():
