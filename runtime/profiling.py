@@ -24,6 +24,8 @@ from gradir.runtime.state import StateBuffers
 RUNTIME_SCOPE = "(onnxruntime)"
 _WARM_UP_RUNS = 2
 _EVENT_SUFFIX = "_kernel_time"
+_PRODUCTS = ("Conv", "Gemm", "MatMul")
+_LONGEST_FUSION = 5  # a product, the sums and products of a batch norm, and an activation
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class Profile:
     """Median seconds per run. Tables have the slowest entry first."""
 
     graph: Graph
-    """The optimised graph that ran."""
+    """The optimised graph that ran. On the CPU, it holds the casts that round to float16."""
     kernels: Sequence[Kernel]
 
     @property
@@ -96,13 +98,12 @@ def profile(
         finally:
             trace = Path(executable.session.end_profiling())
         events = json.loads(trace.read_bytes(), strict=False)
-    return Profile(graph, _kernels(events, export(graph, target, for_session=True)))
+    exported = export(graph, target, for_session=True)
+    return Profile(exported.graph, _kernels(events, exported))
 
 
 def _kernels(events: Sequence[Mapping[str, Any]], exported: Export) -> list[Kernel]:
-    sources = dict(exported.sources)
-    for proto in exported.model.graph.node:
-        sources |= dict.fromkeys(proto.output, exported.sources[proto.name])
+    protos = {name: p for p in exported.model.graph.node for name in [p.name, *p.output]}
     durations: dict[tuple[str, str], list[float]] = defaultdict(list)
     busy_until = 0
     for event in sorted(events, key=lambda event: (event["ts"], -event["dur"])):
@@ -112,14 +113,28 @@ def _kernels(events: Sequence[Mapping[str, Any]], exported: Export) -> list[Kern
             op = event["args"]["op_name"]
             busy_until = end if op in ("If", "Loop", "Scan") else 0
             durations[op, event["name"].removesuffix(_EVENT_SUFFIX)].append(event["dur"] / 1e6)
-    return [
-        Kernel(op, _source(name, sources), statistics.median(times[_WARM_UP_RUNS:] or times))
-        for (op, name), times in durations.items()
-    ]
+    kernels = []
+    for (op, name), times in durations.items():
+        proto = _product_before(_named_after(name, protos), op, protos)
+        node = None if proto is None else exported.sources[proto.name]
+        kernels.append(Kernel(op, node, statistics.median(times[_WARM_UP_RUNS:] or times)))
+    return kernels
 
 
-def _source(name: str, sources: Mapping[str, Node]) -> Node | None:
+def _named_after(name: str, protos: Mapping[str, Any]) -> Any:
     """onnxruntime names a fused node after one of its nodes or values, and adds to the name."""
     name = name.removeprefix("fused ")
     cuts = [len(name), *reversed([match.start() for match in re.finditer("[/_]", name)])]
-    return next((sources[name[:cut]] for cut in cuts if name[:cut] in sources), None)
+    return next((protos[name[:cut]] for cut in cuts if name[:cut] in protos), None)
+
+
+def _product_before(proto: Any, op: str, protos: Mapping[str, Any]) -> Any:
+    """A product's kernel may be named after its bias or activation, which has another scope."""
+    if proto is None or not op.endswith(_PRODUCTS):
+        return proto
+    candidates = [proto]
+    for _ in range(_LONGEST_FUSION):
+        if products := [p for p in candidates if p.op_type in _PRODUCTS]:
+            return products[0]
+        candidates = [protos[name] for p in candidates for name in p.input if name in protos]
+    return proto

@@ -17,6 +17,8 @@ from gradir.onnx.writer import GraphWriter, Names, value_info
 @dataclass(frozen=True)
 class Export:
     model: ModelProto
+    graph: Graph
+    """As it was written, which for float16 on the CPU is with more casts than it was given."""
     sources: Mapping[str, Node]
     """For each ONNX node of the main graph, by name, the node that it is a part of."""
     check_outputs: Sequence[str]
@@ -60,7 +62,7 @@ def export(graph: Graph, target: Target = CPU, *, for_session: bool = False) -> 
         sources[proto.name] = node
     if not for_session:
         _describe(model, graph, target, writer.sources)
-    return Export(model, sources, list(checks))
+    return Export(model, graph, sources, list(checks))
 
 
 def _without_checks(graph: Graph) -> Graph:

@@ -27,7 +27,14 @@ def test_fused_kernels_keep_their_scope():
         y = gr.nn.relu(gr.nn.Dense("dense", 256, 3)(x.reshape(1, -1)))
     kernels = profile(gr.Graph({"y": y}), {"x": np.ones((1, 4, 4, 16))}, runs=1).kernels
     products = [k for k in kernels if any(word in k.op for word in ("Conv", "Gemm", "MatMul"))]
-    assert [k.node.origin.scope.partition("/")[0] for k in products] == ["image", "vector"]
+    assert [k.node.origin.scope for k in products] == ["image/conv", "vector/dense"]
+
+
+def test_float16_times_belong_to_the_nodes_of_the_profiled_graph():
+    y = gr.nn.Dense("dense", 4, 3)(gr.input("x", (2, 4)))
+    graph = gr.passes.mixed_precision(gr.Graph({"y": y}))
+    found = profile(gr.compile(graph, device="cpu"), {"x": np.ones((2, 4))}, runs=1)
+    assert set() < found.seconds.keys() <= set(found.graph.nodes)
 
 
 def test_a_loop_is_counted_once_with_its_body():
