@@ -37,6 +37,7 @@ class DeviceTimer:
         self._settings = replace(settings, cuda=replace(settings.cuda, graphs=False))
         machine = [_processor(), os.cpu_count(), platform.node() if target.is_cuda else ""]
         self._context = repr([*machine, ort.__version__, target, self._settings]).encode()
+        self._measured: dict[Path, float] = {}
 
     def __call__(self, graph: Graph) -> float:
         model = export(graph, self._target, for_session=True).model.SerializeToString()
@@ -44,7 +45,9 @@ class DeviceTimer:
         with suppress(OSError, ValueError):
             if 0 < (seconds := float(path.read_bytes())) < np.inf:
                 return seconds
-        seconds = self._measure(graph, model)
+        if path in self._measured:  # the cache cannot be written
+            return self._measured[path]
+        seconds = self._measured[path] = self._measure(graph, model)
         with suppress(OSError, FileError):  # without a cache, tuning only takes longer
             path.parent.mkdir(parents=True, exist_ok=True)
             write_atomically({path: repr(seconds).encode()})

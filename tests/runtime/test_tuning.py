@@ -8,7 +8,7 @@ from gradir import nn
 from gradir.ir import CPU, CUDA, evaluate
 from gradir.passes.forms import choose_forms_by
 from gradir.passes.forms.choice import Chooser
-from gradir.runtime.devices import cuda_problem
+from gradir.runtime.devices import DEFAULT_SETTINGS, cuda_problem
 from gradir.runtime.tuning import DeviceTimer
 from tests.support.checks import assert_all_close
 
@@ -45,8 +45,9 @@ def test_results_are_cached_and_a_damaged_cache_is_measured_again(graph, measure
 
 def test_tuning_works_where_no_cache_can_be_written(graph, measurements, tmp_path):
     (tmp_path / "tuning").write_text("in the way")
-    gr.optimize(graph, device="cpu", tune=True)
-    assert measurements
+    timer = DeviceTimer(CPU, DEFAULT_SETTINGS)
+    assert timer(graph) == timer(graph) > 0
+    assert len(measurements) == 1
 
 
 @pytest.mark.parametrize("target", [CPU, CUDA])
