@@ -77,7 +77,7 @@ def require_device(device: str) -> Target:
     """What to run on."""
     target = choose_target(device)
     if target.is_cuda and (problem := cuda_problem(target)):
-        raise DeviceError(f"cannot run on {target}: {problem}", hint='use device="auto" or "cpu"')
+        raise DeviceError(f"cannot run on {target}: {problem}", hint='use device="auto"')
     return target
 
 

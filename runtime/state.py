@@ -27,7 +27,7 @@ class Buffer:
         if self._shared is not None:
             self._shared[...] = array
         elif array.size:
-            self.value.update_inplace(array)
+            self.value.update_inplace(np.asarray(array, order="C"))  # it may ignore strides
 
 
 class StateBuffers:
