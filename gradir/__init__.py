@@ -110,9 +110,11 @@ from gradir.ops import (
 )
 from gradir.passes.report import Report
 from gradir.passes.training import training_step
+from gradir.release import release as _release
 from gradir.runtime.gradient_check import check_gradients
 from gradir.tools.viewer import view
 
+__version__ = _release()
 __all__ = [
     "DTypeError",
     "DeviceError",

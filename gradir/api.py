@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from gradir import onnx
 from gradir.files import PathLike
 from gradir.ir import Graph
+from gradir.ir.graph import require_graph
 from gradir.passes import pipeline, reduce_memory, simplify
 from gradir.passes.report import Report
 from gradir.runtime import CudaOptions, Session
@@ -31,6 +32,7 @@ def optimize(
     With `tune`, the forms are timed on the device, which must then be present. `report` is filled
     with what each pass did.
     """
+    require_graph(graph, "optimised")
     target = require_device(device) if tune else choose_target(device)
     timer = DeviceTimer(target, DEFAULT_SETTINGS) if tune else None
     options = pipeline.Options(
@@ -73,6 +75,7 @@ def save(graph: Graph, path: PathLike, *, device: str = "auto") -> None:
 
     A memory mode that is still pending is carried out first.
     """
+    require_graph(graph, "saved")
     if graph.memory is not None:
         graph = reduce_memory(simplify(graph), graph.memory)
     onnx.save(graph, path, choose_target(device))

@@ -3,9 +3,16 @@
 from __future__ import annotations
 
 import importlib
+import sys
 from types import ModuleType
 
 from gradir.ir.errors import GradirError
+
+_PACKAGES = {
+    "cuda": '"onnxruntime-gpu[cuda,cudnn]"',
+    "mpi": "mpi4py" if sys.platform == "win32" else "mpi4py mpich",
+    "viz": "pygraphviz matplotlib",
+}
 
 
 class MissingExtraError(GradirError, ImportError):
@@ -26,4 +33,5 @@ def require_extra(module: str, extra: str, feature: str) -> ModuleType:
 
 
 def install_hint(extra: str) -> str:
-    return f'run pip install ".[{extra}]" in a clone of gradir'
+    """Whoever installed a wheel or a git URL has no clone, so the packages are named too."""
+    return f'run pip install {_PACKAGES[extra]} (or in a clone: pip install ".[{extra}]")'

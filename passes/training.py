@@ -8,6 +8,7 @@ from typing import TypeAlias
 from gradir.autodiff.reverse import require_connected, require_differentiable, seed_for
 from gradir.ir import Graph, GraphError, OptionError, Role, Tensor
 from gradir.ir.errors import DisconnectedGradientError
+from gradir.ir.graph import require_graph
 from gradir.optim import Optimizer
 from gradir.passes.differentiation import select_names
 from gradir.passes.memory.modes import parse_memory
@@ -80,9 +81,7 @@ def _all_updates(graph: Graph, updates: Mapping[Tensor, Tensor]) -> dict[Tensor,
 
 
 def _scalar_loss(graph: Graph, name: str) -> Tensor:
-    if not isinstance(graph, Graph):
-        hint = 'write gr.Graph({"loss": loss})'
-        raise GraphError(f"a training step needs a graph, not a {type(graph).__name__}", hint=hint)
+    require_graph(graph, "trained")
     loss = graph.tensor(name)
     require_differentiable([loss])
     if loss.size != 1:

@@ -10,9 +10,10 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gradir.ir import Array, Graph, GraphError, ShapeError
+from gradir.ir import Array, Graph, ShapeError
 from gradir.ir.binding import bind
 from gradir.ir.errors import FeedError
+from gradir.ir.graph import require_graph
 from gradir.passes.pipeline import Options, fix_sizes, optimize
 from gradir.passes.precision.refresh import REFRESH, assume_refresh
 from gradir.runtime.devices import CudaOptions, Settings, require_device
@@ -37,11 +38,7 @@ class Session:
         tune: bool = False,
         **options: Any,
     ) -> None:
-        if not isinstance(graph, Graph):
-            raise GraphError(
-                f"only a graph can be compiled, not a {type(graph).__name__}",
-                hint='write gr.Graph({"y": y})',
-            )
+        require_graph(graph, "compiled")
         self.settings = Settings(threads=threads, cuda=CudaOptions() if cuda is None else cuda)
         target = require_device(device)
         timer = DeviceTimer(target, self.settings) if tune else None
@@ -103,6 +100,9 @@ class Session:
         if REFRESH in graph.updates:
             graph = assume_refresh(graph, self._refreshes())
         return optimize(graph, self._options)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} on {self.device} of {self._graph!r}>"
 
     def _refreshes(self) -> bool:
         """Whether the next step takes adaptive loss scaling's statistics."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
+from os import PathLike
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
@@ -148,6 +149,11 @@ class Graph(Body):
 
         Entries that this graph lacks, such as an optimizer's moments, are ignored.
         """
+        if not isinstance(state, Mapping):
+            raise FeedError(
+                f"state must be a dict of arrays, not a {type(state).__name__}",
+                hint="a session has one as session.state",
+            )
         if self.variables and state and not any(name in state for name in self.variables):
             raise FeedError(
                 "none of the given arrays belongs to this graph's state",
@@ -191,6 +197,19 @@ class Graph(Body):
     def __repr__(self) -> str:
         inputs, outputs = ", ".join(self.inputs), ", ".join(self.outputs)
         return f"<Graph ({inputs}) -> ({outputs}), {len(self.nodes)} nodes>"
+
+
+def require_graph(graph: object, action: str) -> None:
+    """Refuse what a new user passes in a graph's place: a tensor, a path or a session."""
+    if isinstance(graph, Graph):
+        return
+    if isinstance(graph, str | PathLike):
+        hint = "the graph comes first, and gr.load reads one from a file"
+    elif isinstance(getattr(graph, "graph", None), Graph):
+        hint = "for its trained weights, write graph.with_state(session.state)"
+    else:
+        hint = 'name the outputs, as in gr.Graph({"loss": loss})'
+    raise GraphError(f"only a graph can be {action}, not a {type(graph).__name__}", hint=hint)
 
 
 def body_graph(inputs: Sequence[Tensor], results: Sequence[Tensor]) -> Graph:

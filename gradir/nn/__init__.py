@@ -19,6 +19,7 @@ from gradir.nn.blocks import batch_to_space, space_to_batch
 from gradir.nn.convolution import (
     atrous_conv2d,
     bias_add,
+    conv1d,
     conv2d,
     conv2d_transpose,
     depthwise_conv2d,
@@ -94,6 +95,7 @@ __all__ = [
     "batch_to_space",
     "bias_add",
     "binary_cross_entropy",
+    "conv1d",
     "conv2d",
     "conv2d_transpose",
     "cross_entropy",

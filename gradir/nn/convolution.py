@@ -10,6 +10,19 @@ from gradir.nn.formats import Format, Padding, PerAxis
 from gradir.ops.convolution import Conv, ConvInputGradient
 
 
+def conv1d(
+    input: TensorLike,
+    filters: TensorLike,
+    stride: PerAxis,
+    padding: Padding,
+    data_format: str | None = "NWC",
+    dilations: PerAxis | None = None,
+) -> Tensor:
+    """Convolve sequences with filters of shape (width, input channels / groups, outputs)."""
+    x, w = ops.as_operands(input, filters)
+    return _convolve(x, w, Format.of(x, data_format, [3]), stride, padding, dilations)
+
+
 def conv2d(
     input: TensorLike,
     filters: TensorLike,
@@ -20,16 +33,7 @@ def conv2d(
 ) -> Tensor:
     """Convolve images with HWIO filters. Fewer filter channels than input channels mean groups."""
     x, w = ops.as_operands(input, filters)
-    form, kernel = Format.of(x, data_format, [4]), _kernel(w)
-    channels, per_group, outputs = int(x.shape[form.channel_axis]), int(w.shape[2]), int(w.shape[3])
-    if channels % per_group or outputs % max(channels // per_group, 1):
-        raise ShapeError(
-            f"cannot convolve the {channels} channels of {x.type} with the filter {w.type}",
-            hint="a filter is (height, width, input channels / groups, output channels)",
-        )
-    window = form.window(x.shape[form.space], kernel, strides, padding, dilations)
-    y = Conv(window, channels // per_group)(form.to_channels_first(x), w.transpose(3, 2, 0, 1))
-    return form.from_channels_first(y)
+    return _convolve(x, w, Format.of(x, data_format, [4]), strides, padding, dilations)
 
 
 def atrous_conv2d(
@@ -98,7 +102,23 @@ def bias_add(value: TensorLike, bias: TensorLike, data_format: str | None = None
     return x + form.per_channel("the bias", b, x)
 
 
-def _kernel(filters: Tensor) -> tuple[int, ...]:
-    if filters.ndim != 4 or 0 in filters.shape:
-        raise ShapeError(f"a filter must have four axes and not be empty, but is {filters.type}")
-    return tuple(map(int, filters.shape[:2]))
+def _convolve(
+    x: Tensor, w: Tensor, form: Format, strides: PerAxis, padding: Padding, rates: PerAxis | None
+) -> Tensor:
+    kernel = _kernel(w, x.ndim)
+    channels, per_group, outputs = map(int, (x.shape[form.channel_axis], *w.shape[-2:]))
+    if channels % per_group or outputs % max(channels // per_group, 1):
+        raise ShapeError(
+            f"cannot convolve the {channels} channels of {x.type} with the filter {w.type}",
+            hint="a filter is (the window's axes, input channels / groups, output channels)",
+        )
+    window = form.window(x.shape[form.space], kernel, strides, padding, rates)
+    filters = w.transpose(w.ndim - 1, w.ndim - 2, *range(len(kernel)))
+    y = Conv(window, channels // per_group)(form.to_channels_first(x), filters)
+    return form.from_channels_first(y)
+
+
+def _kernel(filters: Tensor, ndim: int = 4) -> tuple[int, ...]:
+    if filters.ndim != ndim or 0 in filters.shape:
+        raise ShapeError(f"a filter must have {ndim} axes and not be empty, but is {filters.type}")
+    return tuple(map(int, filters.shape[:-2]))

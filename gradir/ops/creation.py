@@ -86,6 +86,11 @@ def input(name: str, shape: Iterable[DimLike], dtype: DTypeLike = "float32") -> 
 
 def parameter(name: str, value: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
     """Trainable state, starting at a copy of `value`. It is float32 unless `dtype` is given."""
+    if isinstance(value, tuple) and value and all(type(n) is int and n > 0 for n in value):
+        raise OptionError(
+            f"parameter {name!r} takes its initial values, but {value} looks like a shape",
+            hint=f"pass an array such as np.zeros({value}), or the list {list(value)}",
+        )
     array = _as_array(value, FLOAT32 if dtype is None else as_dtype(dtype))
     if array.dtype.kind != "f":
         raise DTypeError(f"parameter {name!r} must be floating-point, not {array.dtype}")
@@ -113,6 +118,11 @@ def arange(size: DimLike) -> Tensor:
 
 def as_tensor(value: TensorLike, dtype: DType | None = None) -> Tensor:
     """`value` itself if it is a tensor; else a constant, of `dtype` if that is given."""
+    if isinstance(value, bool):  # as a constant, `mean(a == b)` would quietly be 0
+        raise DTypeError(
+            f"an operand is Python's {value}, which is what == and != on tensors give",
+            hint=f"compare values with gr.equal or gr.not_equal, or write gr.constant({value})",
+        )
     return value if isinstance(value, Tensor) else constant(value, dtype)
 
 

@@ -142,7 +142,7 @@ W, VECTOR = np.ones((3, 3, 4, 2)), gr.input("vector", ("n",))
         (lambda: nn.LayerNorm("l", 5)(IMAGES), "does not fit axes"),
         (lambda: nn.MultiHeadAttention("m", 5, 2), "among 2 heads"),
         (lambda: nn.conv2d(IMAGES, W[:, :, :3], 1, "SAME"), "the 4 channels"),
-        (lambda: nn.conv2d(IMAGES, W[0], 1, "SAME"), "four axes"),
+        (lambda: nn.conv2d(IMAGES, W[0], 1, "SAME"), "4 axes"),
         (lambda: nn.conv2d(IMAGES[0], W, 1, "SAME"), "rank 4"),
         (lambda: nn.conv2d(IMAGES, W, 0, "SAME"), "strides must be"),
         (lambda: nn.conv2d(IMAGES, W, [2, 1, 1, 1], "SAME"), "1 for the batch"),

@@ -101,7 +101,7 @@ def test_the_interface_names_origins_and_updates_survive():
     count = gr.state("count", 0)
     with gr.scope("layer"):
         hidden = (2 * (X * 3)).named("hidden")
-    y = gr.assign(count, count + 1, carrier=gr.where(True, gr.sin(hidden), ROW))
+    y = gr.assign(count, count + 1, carrier=gr.where(gr.constant(True), gr.sin(hidden), ROW))
     simple = simplify(gr.Graph({"y": y}))
     assert (list(simple.inputs), list(simple.updates)) == (["x", "row"], ["count"])
     assert simple.tensor("hidden").origin == hidden.origin
