@@ -144,10 +144,13 @@ X, STATE = gr.input("x", (3, 2)), gr.state("state", [0.0, 0.0])
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda: gr.cond(True, X, X), "must be functions"),
+        (lambda: gr.cond(gr.constant(True), X, X), "must be functions"),
         (lambda: gr.cond(X > 0, lambda: X, lambda: X), "one boolean"),
-        (lambda: gr.cond(True, lambda: X, lambda: X[0]), r"same types, not f32\[3, 2\] and f32\[2"),
-        (lambda: gr.cond(True, lambda: (X, X), lambda: X), "same structure"),
+        (
+            lambda: gr.cond(gr.constant(True), lambda: X, lambda: X[0]),
+            r"same types, not f32\[3, 2\] and f32\[2",
+        ),
+        (lambda: gr.cond(gr.constant(True), lambda: (X, X), lambda: X), "same structure"),
         (lambda: gr.scan(lambda c, x: c + x, X[0], X), "must return a pair"),
         (lambda: gr.scan(lambda c, x: (c + x, None), 0.0, X), r"turns f32\[\] into f32\[2\]"),
         (lambda: gr.scan(lambda c, x: ((c, c), None), 0.0, X), "structure"),
