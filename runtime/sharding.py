@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from gradir.ir import INT64, Array, Graph, GraphError, Target
 from gradir.ir.errors import DeviceError, FeedError, GradirError
 from gradir.optim.ranges import require_count
+from gradir.passes.batch_growth import refuse_batch_sums
 from gradir.passes.splitting import SHARD, VECTOR, split_step
 from gradir.runtime.batches import (
     Batch,
@@ -56,6 +57,7 @@ class ShardedSession(Session):
         super().__init__(step, **options)
         if not step.updates:
             raise GraphError("only a training step can be sharded", hint="use gr.training_step")
+        refuse_batch_sums(step)
         self._part_options = options | {"sizes": None}
         self.take_first_state()
 

@@ -95,9 +95,47 @@ def test_a_shard_that_fails_leaves_the_state_alone():
     np.testing.assert_equal(session.state, dict(session.graph.state))
 
 
-def test_state_that_is_no_mean_is_refused():
+def step_of(loss):
+    errors = gr.input("x", ("batch", 2)) * (w := gr.parameter("w", [1.0, -2.0]))
+    return gr.training_step(gr.Graph({"loss": loss(errors, w)}), optim.SGD(0.1))
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda e, w: gr.sum(e * e) / 32,
+        lambda e, w: gr.sum(e.mean(1)) + gr.sum(w * w),
+        lambda e, w: gr.mean(e) + 0.1 * gr.mean(e.sum(0)),
+        lambda e, w: gr.mean(e) * e.shape[0],
+        lambda e, w: e[:, 0] @ e[:, 1],
+        lambda e, w: gr.sqrt(gr.sum(e * e)),
+    ],
+)
+@pytest.mark.parametrize("sizes", [None, {"batch": 2}])
+def test_a_loss_that_is_summed_over_the_batch_is_refused(loss, sizes):
+    with pytest.raises(gr.GraphError, match="'loss' is a sum over the batch"):
+        ShardedSession(step_of(loss), accumulate=2, sizes=sizes)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda e, w: gr.sum(e * e) / e.shape[0] + gr.sum(w * w),
+        lambda e, w: gr.sum(e * (1 / gr.constant(e.shape[0], "float32"))),
+        lambda e, w: gr.sum(e) / gr.maximum((abs(e) > 0).astype("float32").sum(), 1),
+        lambda e, w: e[:, 0] @ e[:, 1] / e.shape[0],
+    ],
+)
+def test_a_mean_may_be_written_in_any_way(loss):
+    sharded, whole = ShardedSession(step_of(loss), accumulate=2), gr.compile(step_of(loss))
+    batch = {"x": DATA["x"][:5, :2]}
+    assert_close(sharded.run(batch) | sharded.state, whole.run(batch) | whole.state)
+
+
+@pytest.mark.parametrize("count", [lambda x: (x > 0).sum(), lambda x: gr.argmax(x)])
+def test_state_that_is_no_mean_is_refused(count):
     x, seen = gr.input("x", ("batch",)), gr.state("seen", 0)
-    y = gr.assign(seen, seen + (x > 0).astype("int64").sum(), carrier=x * gr.parameter("w", 0.0))
+    y = gr.assign(seen, seen + count(x), carrier=x * gr.parameter("w", 0.0))
     with pytest.raises(gr.GraphError, match="cannot be averaged"):
         ShardedSession(gr.training_step(gr.Graph({"loss": y.mean()}), optim.SGD(1))).run({"x": [1]})
 

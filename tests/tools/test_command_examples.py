@@ -38,9 +38,10 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def plain_losses(folder):
-    flags = ["--loss", "cross-entropy", "--optimizer", "adam", "--lr", "0.01", "--device", "cpu"]
+    # Not Adam: many gradients here are 0 but for rounding, which it would turn into whole steps.
+    flags = "--loss cross-entropy --optimizer momentum --lr 0.02 --device cpu"
     assert not main(
-        ["train-step", f"{folder}/classifier.onnx", "-o", f"{folder}/step.onnx", *flags]
+        ["train-step", f"{folder}/classifier.onnx", "-o", f"{folder}/step.onnx", *flags.split()]
     )
     script = str(EXAMPLES / "plain_loop/train.py")
     blocked = "import runpy, sys; sys.modules.update(gradir=None, onnx=None)"
@@ -79,6 +80,4 @@ def test_a_saved_step_trains_alike_under_onnxruntime_web(folder, plain_losses):
     # Optimising the WebAssembly would take longer than the training.
     command = ["node", "--liftoff-only", EXAMPLES / "plain_loop/train.mjs", folder]
     losses = losses_in(subprocess.check_output(command, text=True))
-    # The second loss shows the whole step. After it, Adam magnifies the runtimes' rounding.
-    np.testing.assert_allclose(losses[:2], plain_losses[:2], rtol=1e-3)
-    assert losses[-3:].mean() < losses[0] / 2
+    np.testing.assert_allclose(losses, plain_losses, rtol=0, atol=2e-4)  # 4 decimals are printed
