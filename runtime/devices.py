@@ -9,6 +9,7 @@ import sys
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import onnxruntime as ort
@@ -132,6 +133,17 @@ def open_session(model: bytes | Path, target: Target, settings: Settings = DEFAU
     if target.is_cuda and _CUDA_PROVIDER not in session.get_providers():
         raise DeviceError(f"onnxruntime fell back from {target} to the CPU")
     return session
+
+
+def optimized_by_onnxruntime(model: bytes) -> bytes:
+    """The model as onnxruntime would run it on this machine's CPU."""
+    with TemporaryDirectory() as folder:
+        options = ort.SessionOptions()
+        options.log_severity_level, options.intra_op_num_threads = _FATAL_ONLY, 1
+        options.enable_mem_reuse = False
+        options.optimized_model_filepath = str(Path(folder, "optimized.onnx"))
+        ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        return Path(options.optimized_model_filepath).read_bytes()
 
 
 def load_problem(model: Path) -> str | None:

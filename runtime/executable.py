@@ -14,11 +14,17 @@ from gradir.files import write_atomically
 from gradir.ir import BOOL, Array, Graph, GraphError, Target, TensorType
 from gradir.ir.errors import FeedError, GradirError
 from gradir.onnx import Export, export
+from gradir.onnx.ordering import in_original_order
 from gradir.onnx.serializing import is_too_large, serialize
 from gradir.ops.fence import Fence
 from gradir.passes import peak_memory
 from gradir.runtime.bindings import Bindings
-from gradir.runtime.devices import DEFAULT_SETTINGS, Settings, open_session
+from gradir.runtime.devices import (
+    DEFAULT_SETTINGS,
+    Settings,
+    open_session,
+    optimized_by_onnxruntime,
+)
 from gradir.runtime.state import StateBuffers
 
 _LARGE_STEP = 32 * 2**20
@@ -117,6 +123,12 @@ def _loadable(exported: Export) -> Iterator[bytes | Path]:
 
 
 def _open(model: bytes | Path, target: Target, settings: Settings, replayable: bool) -> Any:
+    if settings.frugal and not (settings.verbatim or target.is_cuda) and isinstance(model, bytes):
+        # onnxruntime runs the nodes that it has fused last, and so everything else too early:
+        # that takes three times the memory. Fused beforehand, they keep their places.
+        with suppress(Exception):  # the result may be too large for one file
+            model = in_original_order(optimized_by_onnxruntime(model), model)
+            settings = replace(settings, verbatim=True)
     if replayable and settings.cuda.graphs:
         with suppress(Exception):  # refused if some node has no CUDA kernel
             return open_session(model, target, settings)
