@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from gradir.ir import Graph, Node, Tensor
 from gradir.ir.leaves import NamedLeaf
+from gradir.passes.memory.selections import selection_steps
 from gradir.passes.scheduling import NaturalOrder
 
 _NEVER_SMALL = 16
@@ -59,7 +60,12 @@ def _negligible_size(sizes: Iterable[int]) -> int:
 
 
 def _is_repeatable(node: Node) -> bool:
-    """Whether running `node` again surely gives the same. A foreign op may be random."""
+    """Whether running `node` again surely gives the same.
+
+    A foreign op may be random, and `x == max(x)` would compare a recovered x with a kept maximum.
+    """
+    if selection_steps(node):
+        return False
     inner = (inner for body in node.op.bodies for inner in body.nodes)
     return all(
         isinstance(part.op, NamedLeaf) or (part.op.foldable and not part.op.binds_sizes)

@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from gradir.ir import Node, Tensor
+from gradir.ir import Node, Tensor, upstream
 from gradir.ops.arithmetic import Add, Sub
+from gradir.ops.elementwise import Cast, Identity
+from gradir.ops.gather import Take
+from gradir.ops.shape import Reshape, Transpose
+from gradir.ops.slicing import Concat, Flip, Slice
 from gradir.passes.memory.activations import Activations
+
+_MOVES = (Reshape, Transpose, Slice, Concat, Flip, Take, Cast, Identity)
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +51,21 @@ def find_couplings(activations: Activations) -> list[Coupling]:
     # A coupling inside another's branch is recomputed with that branch.
     inner = {tensor for coupling in paired.values() for tensor in coupling.branch}
     return [c for c in paired.values() if c.x not in inner and c.y not in inner]
+
+
+def continuing(couplings: Sequence[Coupling]) -> list[Coupling]:
+    """Those whose `x` is made of other couplings' results, so that rounding it does no harm.
+
+    What enters a run may hold values that matter exactly, such as a ReLU's zeros, or padding.
+    """
+
+    def moved(node: Node) -> Sequence[Tensor]:
+        return [x for x in node.inputs if x.type.is_float] if isinstance(node.op, _MOVES) else ()
+
+    sums = {c.y.node for c in couplings}
+    return [
+        c for c in couplings if all(n in sums or moved(n) for n in upstream([c.x], operands=moved))
+    ]
 
 
 def _invertible_sums(node: Node, activations: Activations) -> Iterator[Coupling]:

@@ -9,7 +9,7 @@ from gradir.ir import Graph, GraphError, OptionError
 from gradir.passes.footprint import peak_memory
 from gradir.passes.memory.activations import Activations
 from gradir.passes.memory.cheap import CheapTensors
-from gradir.passes.memory.couplings import Coupling, find_couplings
+from gradir.passes.memory.couplings import Coupling, continuing, find_couplings
 from gradir.passes.memory.modes import format_size
 from gradir.passes.memory.recovery import recover
 from gradir.passes.memory.segments import Segmenter
@@ -103,7 +103,8 @@ def _relax(
 
 def _inverted(activations: Activations, couplings: list[Coupling]) -> Graph:
     """Invert the couplings, and cut what lies outside them, such as a stem, into segments."""
-    inverted = {c.x for c in couplings if len(c.x.node.outputs) == 1} & activations.droppable
+    undone = continuing(couplings)
+    inverted = {c.x for c in undone} & activations.droppable
     streams = {tensor for c in couplings for tensor in (c.y, *c.sources)}
     branches = {tensor for c in couplings for tensor in c.branch} - streams
     outside = activations.droppable - inverted - streams - branches
@@ -114,4 +115,4 @@ def _inverted(activations: Activations, couplings: list[Coupling]) -> Graph:
     lowest = segmenter.lowest_limit()
     others = segmenter.dropped(max(unit, lowest))
     others = segmenter.dropped(lowest) if others is None else others
-    return recover(activations, inverted | branches | (others or set()), couplings)
+    return recover(activations, inverted | branches | (others or set()), undone)

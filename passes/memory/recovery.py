@@ -16,12 +16,16 @@ from gradir.ops.fence import Fence
 from gradir.passes.memory.activations import Activations
 from gradir.passes.memory.couplings import Coupling
 from gradir.passes.memory.pacing import pace
+from gradir.passes.memory.selections import select_again
 
 
 def recover(
     activations: Activations, dropped: Set[Tensor], couplings: Iterable[Coupling] = ()
 ) -> Graph:
     """The graph in which `dropped` tensors are recomputed, or inverted if one is a coupling's x."""
+    graph = select_again(activations.graph, activations.backward, dropped)
+    if graph is not activations.graph:
+        activations = Activations(graph)
     return _Recovery(activations, dropped, couplings).run()
 
 

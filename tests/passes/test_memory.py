@@ -14,7 +14,7 @@ from tests.support.deep_networks import batch, evaluate_step, step_of
 from tests.support.programs import random_program
 
 PLANS = [
-    *((network, "reversible") for network in nets.COUPLED),
+    *((network, "reversible") for network in nets.COUPLED + nets.SENSITIVE_TO_ROUNDING),
     *((network, "checkpoint") for network in nets.COUPLED + nets.UNCOUPLED),
 ]
 

@@ -13,7 +13,7 @@ from gradir import optim, passes
 from gradir.ir import evaluate
 from gradir.runtime.reference import in_float64
 from tests.support.checks import run_exported
-from tests.support.random_networks import RandomNetwork
+from tests.support.random_networks import RandomCouplings, RandomNetwork
 
 SEEDS = range(*map(int, os.environ.get("GRADIR_SEEDS", "0:8").split(":")))
 PASSES = [
@@ -64,6 +64,10 @@ def assert_agree(found, expected, tolerance=2e-4):
         np.testing.assert_allclose(found[name], value, 0, limit, err_msg=name, equal_nan=False)
 
 
+class CoupledCase(Case, RandomCouplings):
+    pass
+
+
 @pytest.fixture(params=SEEDS)
 def case(request):
     return Case(request.param)
@@ -100,7 +104,15 @@ def test_a_loaded_model_has_the_same_gradients(case, tmp_path):
 
 
 def test_training_steps_descend_along_the_gradient(case):
-    memory = case.pick("store", "checkpoint", "checkpoint", "64MiB")
+    assert_descends(case, case.pick("store", "checkpoint", "checkpoint", "64MiB"))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_reversible_steps_descend_along_the_gradient(seed):
+    assert_descends(CoupledCase(seed), "reversible")
+
+
+def assert_descends(case, memory):
     scale = case.pick("none", 8, "dynamic")
     step = gr.training_step(case.graph, optim.SGD(1, 0.9), memory=memory, loss_scale=scale)
     session = gr.compile(step, threads=1, **case.options())

@@ -54,6 +54,34 @@ def coupled_by_one_function(x, depth):
     return a * b
 
 
+def _couple(a, b, function, depth):
+    for i in range(2 * depth):
+        a, b = b, a + function(f"f{i}", b)
+    return a * b
+
+
+def coupled_after_relus(x, depth):
+    """An inverse would not bring back the zeros, by which the ReLUs' gradients go."""
+    return _couple(nn.relu(dense("a", x)), nn.relu(dense("b", x)), branch, depth)
+
+
+def coupled_with_padding(x, depth):
+    def filled(name, h):
+        return dense(name, gr.sin(gr.where(gr.equal(h, 0), 1, h)))
+
+    return _couple(*gr.split(nn.relu(x), 2, -1), filled, depth)
+
+
+def coupled_with_extremes(x, depth):
+    """The extremes are small enough to be kept, and are compared with recovered tensors."""
+
+    def gated(name, h):
+        y = dense(name, gr.tanh(h))
+        return gr.where(y >= gr.max(y, 0), 1, y) * gr.tanh(gr.max(y, 0) + gr.min(h))
+
+    return _couple(*gr.split(dense("stem", x), 2, -1), gated, depth)
+
+
 def residual(x, depth):
     for i in range(depth):
         x = x + branch(f"f{i}", x)
@@ -109,6 +137,7 @@ def with_inner_gradient(x, depth):
 
 
 COUPLED = [coupled, coupled_by_differences, coupled_with_a_break, coupled_by_one_function]
+SENSITIVE_TO_ROUNDING = [coupled_after_relus, coupled_with_padding, coupled_with_extremes]
 UNCOUPLED = [
     residual,
     updated_in_parallel,

@@ -16,11 +16,15 @@ class RandomNetwork:
         self.channels = self.pick(2, 3, 4, 32)  # only wide layers are given the fast forms
         self.shape = (self.pick("n", 2), self.pick("h", 8), self.pick("w", 9, 12), self.channels)
         x = gr.input("x", self.shape)
+        y = self.layers(x)
+        weights = gr.cos(gr.arange(y.size).astype("float32")).reshape(y.shape)
+        self.graph = gr.Graph({"y": y, "loss": gr.sum(y * weights)})
+
+    def layers(self, x):
         y = self.convolution(x)
         for _ in range(self.pick(1, 2, 3)):
             y = self.pick(self.block, self.block, self.resample)(y)
-        weights = gr.cos(gr.arange(y.size).astype("float32")).reshape(y.shape)
-        self.graph = gr.Graph({"y": y, "loss": gr.sum(y * weights)})
+        return y
 
     def pick(self, *choices):
         return choices[self.rng.integers(len(choices))]
@@ -121,3 +125,18 @@ class RandomNetwork:
 
         rows = gr.moveaxis(x, 1, 0)
         return gr.moveaxis(gr.scan(step, rows[0], rows, reverse=self.pick(False, True))[1], 0, 1)
+
+
+class RandomCouplings(RandomNetwork):
+    """Additive couplings of random blocks, behind a random stem."""
+
+    def layers(self, x):
+        a, b = (self.activation(self.convolution(x)) for _ in range(2))
+        for _ in range(self.pick(3, 4)):
+            z = self.pick(self.block, self.gated)(b, 1)
+            a, b = b, self.pick(gr.add, gr.subtract)(a, z)
+        return a * gr.tanh(b)
+
+    def gated(self, x, depth):
+        y = self.convolution(x)
+        return self.block(y, depth) * gr.tanh(gr.max(y, (1, 2), keepdims=True))
