@@ -83,13 +83,16 @@ def speed_up(layer: Layer, training: bool, args: Namespace) -> float | None:
         return None
     rng = np.random.default_rng(0)
     feeds = {k: rng.random([*map(int, x.shape)], np.float32) for k, x in obvious.inputs.items()}
-    timers = {}
+    timers, results = {}, {}
     for name, graph in {"obvious": obvious, "chosen": chosen}.items():
         executable = Executable(graph, Target.parse(args.device), Settings(threads=args.threads))
-        executable.run(feeds)
+        results[name] = executable.run(feeds)
         timers[name] = partial(
             harness.seconds_per_call, partial(executable.run, feeds), args.seconds
         )
+    for name, expected in results["obvious"].items():
+        tolerance = (1e-3 if args.device == "cpu" else 2e-2) * np.abs(expected).max()
+        np.testing.assert_allclose(results["chosen"][name], expected, rtol=0, atol=tolerance)
     timings = harness.alternate(timers, args.rounds)
     return timings["obvious"].median / timings["chosen"].median
 

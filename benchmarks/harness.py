@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import multiprocessing
 import os
 import platform
 import re
@@ -9,13 +10,15 @@ import statistics
 import time
 from argparse import ArgumentParser
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 import gradir as gr
+from gradir.release import installed_version
 
 Timer = Callable[[], float]
 """Takes one measurement, in seconds per call."""
@@ -87,6 +90,11 @@ def matmul_rate(device: str, threads: int) -> float:
     return 2 * count * size**3 / best
 
 
+def in_fresh_process(function: Callable[..., Any], *arguments: object) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
 def process_memory(field: str) -> int | None:
     """This process's resident bytes now ("VmRSS") or at their peak ("VmHWM"). Linux only."""
     found = _kernel_field("/proc/self/status", field)
@@ -95,7 +103,8 @@ def process_memory(field: str) -> int | None:
 
 def describe_machine(device: str, threads: int) -> str:
     processor = _kernel_field("/proc/cpuinfo", "model name") or platform.processor()
-    packages = ", ".join(_versions(["onnxruntime-gpu", "onnxruntime", "torch", "jax"]))
+    names = ["onnxruntime-gpu", "onnxruntime", "torch", "jax"]
+    packages = ", ".join(f"{name} {found}" for name in names if (found := installed_version(name)))
     return f"{device}, {threads} threads of {processor} ({platform.machine()}); {packages}"
 
 
@@ -106,14 +115,6 @@ def print_markdown(header: Sequence[str], rows: Iterable[Sequence[object]]) -> N
     for row in table:
         print("| " + " | ".join(map(str.ljust, row, widths)) + " |")
     print(flush=True)
-
-
-def _versions(packages: Iterable[str]) -> Iterable[str]:
-    for package in packages:
-        try:
-            yield f"{package} {version(package)}"
-        except PackageNotFoundError:
-            continue
 
 
 def _kernel_field(path: str, field: str) -> str | None:

@@ -4,12 +4,10 @@ the first step. Linux only.
 
 from __future__ import annotations
 
-import multiprocessing
 import statistics
 import time
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -115,23 +113,18 @@ def measure(prepare: Callable[[int], Step], args: Namespace) -> Result:
     return Result(level - start, resident("VmHWM") - level, statistics.median(times[1:] or times))
 
 
-def in_fresh_process(function: Callable[..., Any], *arguments: object) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
-
-
 def columns(result: Result) -> list[object]:
     return [result.peak // MIB, result.setup // MIB, f"{result.seconds:.2f}"]
 
 
 def gradir_row(label: str, case: Case, args: Namespace) -> list[object]:
-    row = [label, case.memory, *columns(in_fresh_process(measure, case.in_session, args))]
+    row = [label, case.memory, *columns(harness.in_fresh_process(measure, case.in_session, args))]
     if args.no_files:
         return [*row, "", ""]
     with TemporaryDirectory() as folder:
         path = Path(folder) / "step.onnx"
         estimate = case.save(path)
-        saved = in_fresh_process(measure, partial(from_file, path, case.batch), args)
+        saved = harness.in_fresh_process(measure, partial(from_file, path, case.batch), args)
     return [*row, estimate // MIB, saved.peak // MIB]
 
 
@@ -149,7 +142,7 @@ def revnet_rows(args: Namespace) -> list[list[object]]:
         for memory in ("store", "reversible")
     ]
     for label, segments in [("plain", 0), ("5 checkpoints", 5), ("27 checkpoints", 27)]:
-        result = in_fresh_process(measure, partial(in_torch, segments, 100), args)
+        result = harness.in_fresh_process(measure, partial(in_torch, segments, 100), args)
         rows.append(["RevNet-110 in PyTorch", label, *columns(result), "", ""])
     return rows
 

@@ -2,21 +2,18 @@
 
 Each size runs in a process of its own. Linear growth shows as constant figures per node.
 
-    python benchmarks/scaling.py [--nodes 5000 50000 100000] [--models chain layers]
+    python -m benchmarks.scaling [--nodes 5000 50000 100000] [--models chain layers]
 """
 
 import argparse
 import resource
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 
 import numpy as np
-from rich.console import Console
-from rich.table import Table
 
 import gradir as gr
+from benchmarks import harness
 from gradir import nn, optim
 
 WIDTH = 4
@@ -74,17 +71,16 @@ def main():
     parser.add_argument("--nodes", type=int, nargs="+", default=[5_000, 50_000])
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     options = parser.parse_args()
-    table = Table("model", "nodes", *STAGES, "total (s)", "KiB per node")
-    table.title = "Microseconds per forward node"
+    rows = []
     for model in options.models:
         for nodes in options.nodes:
-            with ProcessPoolExecutor(1, get_context("spawn")) as process:
-                seconds, grown = process.submit(measure, model, nodes).result()
+            seconds, grown = harness.in_fresh_process(measure, model, nodes)
             per_node = [f"{stage / nodes * 1e6:.0f}" for stage in seconds]
             totals = [f"{seconds.sum():.1f}", f"{grown / nodes / 1024:.1f}"]
-            table.add_row(model, f"{nodes:,}", *per_node, *totals)
+            rows.append([model, f"{nodes:,}", *per_node, *totals])
             print(f"{model}, {nodes:,} nodes: {seconds.sum():.1f} s", file=sys.stderr)
-    Console().print(table)
+    stages = [f"{stage} (µs per node)" for stage in STAGES]
+    harness.print_markdown(["model", "forward nodes", *stages, "total (s)", "KiB per node"], rows)
 
 
 if __name__ == "__main__":
