@@ -37,7 +37,10 @@ class SizeWriter:
         return parts[0] if parts else self._fixed()
 
     def _fixed(self, *dims: Dim) -> str:
-        return self._emit.constant([int(dim) for dim in dims], INT64)
+        values = [int(dim) for dim in dims]
+        if not all(-(2**63) <= value < 2**63 for value in values):
+            raise GraphError("a size, or a term of its formula, does not fit into 64 bits")
+        return self._emit.constant(values, INT64)
 
     def _dim(self, dim: Dim) -> str:
         if not isinstance(dim, Symbolic):

@@ -144,6 +144,12 @@ def test_the_formula_of_a_size_does_not_grow_without_bound():
     assert len(str(import_model(model).outputs["v12"].shape)) <= limits.MAX_SIZE_EXPRESSION + 3
 
 
+def test_a_size_beyond_64_bits_is_an_error(tmp_path):
+    text = "g (float[n] x) => (y) { n = Size(x) m = Mul(n, big) y = Mul(m, big) }"
+    with pytest.raises(GradirError, match="64 bits"):
+        gr.save(import_model(make_model(text, big=2**62)), tmp_path / "model.onnx")
+
+
 def damage(model, rng):
     """Bytes changed at random seldom parse, so most of the damage is done to the structure."""
     node = rng.choice(model.graph.node)
