@@ -23,8 +23,11 @@ def relu6(features: TensorLike) -> Tensor:
     return ops.minimum(6, relu(features))
 
 
-def leaky_relu(features: TensorLike, alpha: float = 0.2) -> Tensor:
+def leaky_relu(features: TensorLike, alpha: float | Tensor = 0.2) -> Tensor:
     """`features` where positive, else `alpha` times them. The slope at 0 is `alpha`."""
+    if isinstance(alpha, Tensor):
+        x, alpha = ops.as_operands(features, alpha)
+        return ops.where(x > 0, x, x * alpha)
     return nonlinear.leaky_relu(features, alpha)
 
 

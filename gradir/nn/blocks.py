@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from gradir import ops
 from gradir.ir import Dim, ShapeError, Tensor, TensorLike, as_shape
 from gradir.ir.dims import is_negative
+from gradir.nn.formats import PerAxis
 from gradir.ops.blocking import Blocking, Reblock
 from gradir.ops.slicing import Pads, pad_or_crop
 
 
 def space_to_batch(
-    input: TensorLike, block_shape: Sequence[int], paddings: Sequence[Sequence[Dim]]
+    input: TensorLike, block_shape: PerAxis, paddings: Sequence[Sequence[Dim]]
 ) -> Tensor:
     """Pad the axes after the batch with zeros, and make each phase of the block its own image."""
     x = ops.as_tensor(input)
@@ -29,7 +30,7 @@ def space_to_batch(
 
 
 def batch_to_space(
-    input: TensorLike, block_shape: Sequence[int], crops: Sequence[Sequence[Dim]]
+    input: TensorLike, block_shape: PerAxis, crops: Sequence[Sequence[Dim]]
 ) -> Tensor:
     """The inverse of `space_to_batch`: interleave the phases, and crop."""
     x = ops.as_tensor(input)
@@ -39,8 +40,9 @@ def batch_to_space(
     return pad_or_crop(whole, [(-a, -b) for a, b in _amounts(x, axes, crops, "crops")])
 
 
-def _blocking(x: Tensor, block_shape: Sequence[int]) -> tuple[Blocking, tuple[int, ...]]:
-    block = tuple(map(int, block_shape))
+def _blocking(x: Tensor, block_shape: PerAxis) -> tuple[Blocking, tuple[int, ...]]:
+    """A single number stands for a square block."""
+    block = tuple(map(int, block_shape if isinstance(block_shape, Iterable) else [block_shape] * 2))
     if not 0 < len(block) < x.ndim or min(block) < 1:
         raise ShapeError(f"the block {block} does not fit {x.type}")
     return Blocking.aligned(block), tuple(range(1, len(block) + 1))

@@ -10,6 +10,7 @@ from gradir.ir.types import broadcast_shapes, normalize_axis, require_kind
 from gradir.nn.activations import log_softmax, softplus
 from gradir.nn.lookup import checked_range, nan_unless
 from gradir.ops.gather import as_indices
+from gradir.ops.shape import with_rank
 from gradir.ops.statistics import widened
 
 
@@ -19,8 +20,13 @@ def softmax_cross_entropy_with_logits(
     """The cross-entropy of each vector of `logits` with its distribution. Both get gradients."""
     x = ops.as_tensor(logits)
     target = widened(ops.as_tensor(labels, x.dtype))
-    if broadcast_shapes("compare", target.type, x.type) != x.shape:
-        raise ShapeError(f"labels {target.type} do not fit logits {x.type}")
+    axis = normalize_axis(axis, x.ndim)
+    fits = broadcast_shapes("compare", target.type, x.type) == x.shape
+    if not fits or with_rank(target, x.ndim).shape[axis] != x.shape[axis]:
+        raise ShapeError(
+            f"labels {target.type} do not fit logits {x.type}",
+            hint="for class indices, use sparse_softmax_cross_entropy_with_logits",
+        )
     return (-(target * log_softmax(widened(x), axis)).sum(axis)).astype(x.dtype)
 
 

@@ -60,6 +60,8 @@ class Iota(Op):
     size: Dim
 
     def infer(self) -> TensorType:
+        if is_negative(self.size):
+            raise ShapeError(f"a size cannot be negative, but is {self.size}")
         return TensorType(INT64, (self.size,))
 
     def evaluate(self) -> Array:

@@ -195,6 +195,15 @@ def test_space_to_batch_refuses_a_dynamic_size_that_the_block_does_not_divide():
         session.run({"x": [[1, 2, 3]]})
 
 
+def test_one_number_is_a_square_block():
+    found = run(lambda x: nn.batch_to_space(x, 2, [[0, 0]] * 2), [[[1]], [[2]], [[3]], [[4]]])
+    assert found[0].tolist() == [[[1, 2], [3, 4]]]
+
+
+def test_the_slope_of_leaky_relu_can_be_trained():
+    assert_values(run_with_gradients(nn.leaky_relu, [-2, 0, 3], 0.5), [-1, 0, 3], [0.5, 0.5, 1], -2)
+
+
 def test_top_k_takes_the_lower_index_among_equals():
     def top(x):
         values, indices = nn.top_k(x, 3)

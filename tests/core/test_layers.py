@@ -161,6 +161,8 @@ W, VECTOR = np.ones((3, 3, 4, 2)), gr.input("vector", ("n",))
         (lambda: nn.resize(IMAGES, (3, 3), "bicubic"), "method must be"),
         (lambda: nn.resize(IMAGES, (0, 3)), "positive height and width"),
         (lambda: nn.mean_squared_error(VECTOR, VECTOR[:, None]), "do not have the shape"),
+        (lambda: nn.softmax_cross_entropy_with_logits([[1]], [[0.0, 1.0]]), "for class indices"),
+        (lambda: nn.one_hot([0], -3), "cannot be negative"),
         (lambda: nn.cross_entropy([[0, 1]], [[0.0, 1.0]]), "labels are class indices"),
         (lambda: nn.cross_entropy([0], [[0.0, 1.0]], weights=[1, 2]), "do not fit the losses"),
         (lambda: nn.attention(IMAGES, IMAGES, IMAGES, mask=[1] * 5), "boolean or float"),
