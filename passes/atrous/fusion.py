@@ -76,8 +76,8 @@ def fuse(graph: Graph, dilated: Collection[Node]) -> Graph:
     results = set(graph.results)
     for region in find_regions(graph, seeds, _SamePixels):
         blocking = _cheapest_blocking(graph, region, convolutions, results)
-        if not blocking.is_plain:
-            extent = _SamePixels(next(iter(region.tensors))).extent
+        extent = _SamePixels(next(iter(region.tensors))).extent
+        if not blocking.is_plain and set(extent) != {1}:  # a lone pixel looks like a bias
             between |= {node: (frame, blocking, extent) for node, frame in region.nodes.items()}
     labels = _label_regions(graph, convolutions, between.keys())
 
@@ -132,7 +132,7 @@ def _lower_convolution(
         part: layouts[part].enter(x, zero_padding=True) if part in layouts else x
         for part, x in zip(given, operands, strict=True)
     }
-    blocked = geometry.blocked(blocking_of(Part.INPUT)).apply(result, known)
+    blocked = geometry.blocked(blocking_of).apply(result, known)
     return layouts[result].leave(blocked) if result in layouts else blocked
 
 

@@ -42,7 +42,7 @@ class Trio:
         geometry = self.problem.geometry
         if not geometry.window.is_dilated or self.geometry.blocking_obstacle:
             return self.problem
-        return replace(self.problem, geometry=geometry.blocked(geometry.blocking(Part.INPUT)))
+        return replace(self.problem, geometry=geometry.blocked(geometry.blocking))
 
     @property
     def images(self) -> list[tuple[Part, Tensor]]:

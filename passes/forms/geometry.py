@@ -109,10 +109,11 @@ class Geometry:
             block, tuple(int(a) % d for (a, _), d in zip(window.pads, block, strict=True))
         )
 
-    def blocked(self, source: Blocking) -> Geometry:
-        """The plain convolution that does the same to an input that is blocked like this."""
-        window, size = self.window, source.blocked_size(self.size)
-        output_size = Blocking.aligned(source.block).blocked_size(self.output_size)
+    def blocked(self, blocking_of: Callable[[Part], Blocking]) -> Geometry:
+        """The plain convolution that does the same between images that are blocked like this."""
+        window, source = self.window, blocking_of(Part.INPUT)
+        size = source.blocked_size(self.size)
+        output_size = blocking_of(Part.OUTPUT).blocked_size(self.output_size)
         befores = [before // d for (before, _), d in zip(window.pads, source.block, strict=True)]
         dense = replace(window, dilations=(1,) * window.ndim)
         return replace(

@@ -179,6 +179,23 @@ def test_folding_undoes_fusion(seed):
             np.testing.assert_allclose(found[name], value, rtol=1e-9, atol=1e-9, err_msg=name)
 
 
+@pytest.mark.parametrize("shape", [(2, 6, 4, 3), ("n", "h", "w", 3)], ids=str)
+def test_a_pointwise_convolution_keeps_the_shift_of_an_even_kernels_input(shape):
+    rng = np.random.default_rng(0)
+    x = gr.input("x", shape, "float64")
+    y = nn.conv2d(gr.sin(x), rng.normal(size=(1, 1, 3, 3)), 1, "VALID")
+    ys = [nn.atrous_conv2d(z, rng.normal(size=(2, 2, 3, 3)), 2, "SAME") for z in (x, y, gr.cos(y))]
+    graph, feeds = with_gradients(sum(ys), [x], rng), {"x": rng.normal(size=(2, 6, 4, 3))}
+    assert_all_close(evaluate(fuse_atrous(simplify(graph)), feeds), evaluate(graph, feeds), 1e-12)
+
+
+def test_a_batch_of_one_pixel_can_be_fused():
+    x, w = gr.input("x", (1, 1, 1, 2)), np.ones((3, 3, 2, 2))
+    y = nn.atrous_conv2d(nn.relu(nn.atrous_conv2d(x, w, 2, "SAME")), w, 2, "SAME")
+    session = gr.compile(gr.Graph({"y": y}), device="cpu", atrous="space-to-batch")
+    assert_close(session.run({"x": [[[[1, 2]]]]})["y"].ravel(), [6, 6])
+
+
 def test_a_fused_graph_can_be_differentiated():
     rng = np.random.default_rng(0)
     x, w = gr.input("x", (1, 7, 5, 2), "float64"), rng.normal(size=(3, 3, 2, 2))
