@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from numbers import Integral
 from typing import TypeAlias
 
 from gradir.ir import CPU, Graph, OptionError, Target, require_choice
 from gradir.ir.dims import names_in
 from gradir.ir.errors import suggest
+from gradir.ir.options import require_count
 from gradir.passes.atrous import fold_atrous, fuse_atrous, fuse_where_faster
 from gradir.passes.forms import choose_forms_by
 from gradir.passes.forms.choice import Chooser, Timer
@@ -81,6 +81,5 @@ def fix_sizes(graph: Graph, sizes: Mapping[str, int] | None) -> Graph:
     for name, size in (sizes or {}).items():
         if name not in known:
             raise OptionError(f"no input has a size named {name!r}", hint=suggest(name, known))
-        if not isinstance(size, Integral) or size < 1:
-            raise OptionError(f"size {name!r} must be a positive integer, not {size!r}")
+        require_count(f"size {name!r}", size)
     return graph.with_sizes({name: int(size) for name, size in (sizes or {}).items()})

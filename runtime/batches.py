@@ -11,7 +11,7 @@ import numpy as np
 
 from gradir.ir import Array, OptionError, Tensor
 from gradir.ir.errors import FeedError
-from gradir.optim.ranges import require_count
+from gradir.ir.options import require_count
 
 Batch: TypeAlias = Mapping[str, Any]
 Data: TypeAlias = Batch | Iterable[Batch] | Callable[[int], Iterable[Batch]]
@@ -82,7 +82,7 @@ def as_batches(
 ) -> Batches:
     """Arrays are shuffled if there is a seed. `shards` is that of a sharded session."""
     if size is not None:
-        require_count(batch_size=size)
+        require_count("batch_size", size)
     if isinstance(data, Mapping):
         return ArrayBatches(data, inputs, None if size is None else int(size), seed, shards)
     if isinstance(data, np.ndarray | str) or not (isinstance(data, Iterable) or callable(data)):

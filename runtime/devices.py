@@ -18,6 +18,7 @@ from gradir import ops
 from gradir.extras import install_hint
 from gradir.ir import CPU, CUDA, Graph, OptionError, Target, require_choice
 from gradir.ir.errors import DeviceError
+from gradir.ir.options import require_count
 from gradir.onnx.export import export
 
 _CUDA_PROVIDER = "CUDAExecutionProvider"
@@ -58,8 +59,8 @@ class Settings:
     """Take host memory from one pool for the whole process, which is never given back."""
 
     def __post_init__(self) -> None:
-        if self.threads is not None and (not isinstance(self.threads, int) or self.threads < 1):
-            raise OptionError(f"threads must be a positive integer, not {self.threads!r}")
+        if self.threads is not None:
+            require_count("threads", self.threads)
         if not isinstance(self.cuda, CudaOptions):
             raise OptionError(f"cuda must be a gr.runtime.CudaOptions(), not {self.cuda!r}")
 

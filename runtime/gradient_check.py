@@ -17,8 +17,8 @@ from gradir.ir import Array, Graph, Tensor, upstream
 from gradir.ir.binding import bind
 from gradir.ir.errors import GradientError
 from gradir.ir.evaluate import evaluate_tensors
+from gradir.ir.options import require_count, require_positive
 from gradir.ops.elementwise import Identity
-from gradir.optim.ranges import require_count, require_positive
 from gradir.runtime.reference import in_float64, is_delegated, with_observed_sizes
 
 
@@ -69,9 +69,9 @@ def check_gradients(
     """
     xs = list(dict.fromkeys([xs] if isinstance(xs, Tensor) else xs))
     require_differentiable([y, *xs])
-    require_count(directions=directions)
+    require_count("directions", directions)
     if tolerance is not None:
-        require_positive(tolerance=tolerance)
+        require_positive("tolerance", tolerance)
     differences = _Differences(y, xs, feeds or {}, seed)
     tolerance = tolerance or differences.precision.tolerance
     errors: dict[str, float] = {}

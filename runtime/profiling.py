@@ -14,8 +14,9 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from gradir.ir import Graph, Node, OptionError, Target
+from gradir.ir import Graph, Node, Target
 from gradir.ir.binding import bind
+from gradir.ir.options import require_count
 from gradir.onnx import Export, export
 from gradir.runtime.executable import Executable
 from gradir.runtime.session import Session
@@ -81,8 +82,7 @@ def profile(
 
     On CUDA, where kernels run asynchronously, the times are those of their launches.
     """
-    if not isinstance(runs, int) or runs < 1:
-        raise OptionError(f"runs must be a positive integer, not {runs!r}")
+    require_count("runs", runs)
     session = model if isinstance(model, Session) else Session(model)
     arrays, sizes = bind(session.graph.inputs, {} if feeds is None else feeds)
     graph, target, state = session.optimized(sizes), Target.parse(session.device), session.state

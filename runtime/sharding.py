@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from gradir.ir import INT64, Array, Graph, GraphError, Target
 from gradir.ir.errors import DeviceError, FeedError, GradirError
-from gradir.optim.ranges import require_count
+from gradir.ir.options import require_count
 from gradir.passes.batch_growth import refuse_batch_sums
 from gradir.passes.splitting import SHARD, VECTOR, split_step
 from gradir.runtime.batches import (
@@ -47,7 +47,7 @@ class ShardedSession(Session):
         threads: int | None = None,
         **options: Any,
     ) -> None:
-        require_count(accumulate=accumulate)
+        require_count("accumulate", accumulate)
         self._ranks = Ranks.of_launcher() if communicator is None else Ranks(communicator)
         self._accumulate = accumulate
         place, neighbours = self._ranks.on_this_host()

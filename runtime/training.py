@@ -14,7 +14,7 @@ import numpy as np
 from gradir.files import PathLike
 from gradir.ir import Array, GraphError, OptionError
 from gradir.ir.errors import FeedError, GradirError
-from gradir.optim.ranges import require_count
+from gradir.ir.options import require_count
 from gradir.runtime.batches import Batches, Data, as_batches, fixed_batch_size
 from gradir.runtime.interrupts import deferred_interrupts
 from gradir.runtime.metrics import Means, measure, require_evaluation, scalar_outputs
@@ -50,11 +50,10 @@ def train(
     and at the end. With `resume`, training continues from it if it exists.
     """
     _require_training(session)
-    require_count(epochs=epochs)
-    if not isinstance(seed, int | np.integer) or seed < 0:
-        raise OptionError(f"seed must be an integer of at least 0, not {seed!r}")
+    require_count("epochs", epochs)
+    require_count("seed", seed, least=0)
     if checkpoint_every is not None:
-        require_count(checkpoint_every=checkpoint_every)
+        require_count("checkpoint_every", checkpoint_every)
     if checkpoint is None and (resume or checkpoint_every):
         raise OptionError("resume and checkpoint_every need a checkpoint path")
     for given in [data, *(validation or ())]:

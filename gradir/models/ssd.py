@@ -10,10 +10,10 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from gradir import nn
 from gradir.ir import OptionError, ShapeError, Tensor, scope
+from gradir.ir.options import require_count
 from gradir.models import boxes as box_coding
 from gradir.models.boxes import BoxGrid, Detections
 from gradir.models.multibox import L2Normalization, MultiboxHead, multibox_loss
-from gradir.nn.formats import require_count
 from gradir.ops.gather import as_indices
 
 _VGG = ((1, 1), (2, 2), (4, 4, 4), (8, 8, 8), (8, 8, 8))  # channels, in units of the width

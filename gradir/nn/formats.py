@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from numbers import Integral
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
 from gradir import ops
 from gradir.ir import DimLike, OptionError, Shape, ShapeError, Tensor, as_shape, require_choice
+from gradir.ir.options import is_count
 from gradir.ops.slicing import Pads
 from gradir.ops.window import Window, same_pads
 
@@ -85,7 +85,7 @@ class Format:
             values = values[self.space]
         elif len(values) == 1:
             values *= count
-        if len(values) != count or not all(_is_count(n, least=1) for n in values):
+        if len(values) != count or not all(is_count(n) for n in values):
             raise OptionError(
                 f"{what} must be a positive integer, {count} of them, or {self.ndim} with 1 for "
                 f"the batch and the channels, not {value!r}"
@@ -110,7 +110,7 @@ class Format:
     def _explicit_pads(self, padding: Padding) -> Pads:
         amount = 0 if isinstance(padding, str) and padding.upper() == "VALID" else padding
         table = np.array(amount, dtype=object)
-        if all(_is_count(n, least=0) for n in table.flat):
+        if all(is_count(n, least=0) for n in table.flat):
             if table.shape == (self.ndim, 2) and not table[[0, self.channel_axis]].any():
                 table = table[self.space]
             if table.shape in [(), (self.ndim - 2, 2)]:
@@ -121,13 +121,3 @@ class Format:
             f"padding must be 'SAME', 'VALID', a number, or {self.ndim} pairs with zeros for the "
             f"batch and the channels, not {padding!r}"
         )
-
-
-def require_count(what: str, value: Any, least: int = 1) -> int:
-    if not _is_count(value, least):
-        raise OptionError(f"{what} must be an integer of at least {least}, not {value!r}")
-    return int(value)
-
-
-def _is_count(value: Any, least: int) -> bool:
-    return isinstance(value, Integral) and int(value) >= least

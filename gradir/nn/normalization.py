@@ -7,8 +7,9 @@ from typing import NamedTuple
 from gradir import ops
 from gradir.ir import Axes, OptionError, ShapeError, Tensor, TensorLike, product
 from gradir.ir.dims import max_dim
+from gradir.ir.options import require_count
 from gradir.ir.types import normalize_axes, require_kind
-from gradir.nn.formats import Format, require_count
+from gradir.nn.formats import Format
 from gradir.ops import normalization
 from gradir.ops.statistics import centered_moments, widened
 

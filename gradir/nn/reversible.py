@@ -12,8 +12,9 @@ from numpy.typing import DTypeLike
 
 from gradir import ops
 from gradir.ir import OptionError, ShapeError, Tensor, TensorLike, scope
+from gradir.ir.options import require_count
 from gradir.nn.activations import relu
-from gradir.nn.formats import Format, PerAxis, require_count
+from gradir.nn.formats import Format, PerAxis
 from gradir.nn.layers.base import Layer
 from gradir.nn.layers.linear import Conv2d
 from gradir.nn.layers.regularizing import BatchNorm, Dropout

@@ -14,8 +14,8 @@ import numpy as np
 from gradir import ops
 from gradir.ir import FLOAT32, DType, OptionError, Role, Tensor, derived_from
 from gradir.ir.errors import suggest
+from gradir.ir.options import require_non_negative, require_positive
 from gradir.ir.origin import Origin, current_origin, new_site
-from gradir.optim.ranges import require_non_negative, require_positive
 from gradir.optim.schedules import Rate, rate_at, require_rate
 
 _NAME = "optimizer"
@@ -65,9 +65,9 @@ class Optimizer:
 
     def __post_init__(self) -> None:
         require_rate(self.learning_rate)
-        require_non_negative(weight_decay=self.weight_decay)
+        require_non_negative("weight_decay", self.weight_decay)
         if self.clip_norm is not None:
-            require_positive(clip_norm=self.clip_norm)
+            require_positive("clip_norm", self.clip_norm)
 
     def updates(self, gradients: Mapping[Tensor, Tensor]) -> dict[Tensor, Tensor]:
         """Given each parameter's gradient, the next value of each and of the optimizer's state."""

@@ -12,8 +12,8 @@ from typing import ClassVar
 
 from gradir import ops
 from gradir.ir import OptionError, Tensor
+from gradir.ir.options import require_fraction, require_positive
 from gradir.optim.optimizer import Optimizer, Step
-from gradir.optim.ranges import require_fraction, require_positive
 from gradir.optim.schedules import Rate
 
 
@@ -27,7 +27,7 @@ class SGD(Optimizer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_fraction(momentum=self.momentum)
+        require_fraction("momentum", self.momentum)
         if self.nesterov and not self.momentum:
             raise OptionError("nesterov needs a momentum", hint="try momentum=0.9")
 
@@ -50,8 +50,9 @@ class Adam(Optimizer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_fraction(beta1=self.beta1, beta2=self.beta2)
-        require_positive(epsilon=self.epsilon)
+        require_fraction("beta1", self.beta1)
+        require_fraction("beta2", self.beta2)
+        require_positive("epsilon", self.epsilon)
 
     def _descent(self, name: str, g: Tensor, step: Step) -> Tensor:
         gradients = step.decayed_sum(name, "gradient_sum", g, self.beta1)
@@ -84,8 +85,9 @@ class RMSProp(Optimizer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_fraction(decay=self.decay, momentum=self.momentum)
-        require_positive(epsilon=self.epsilon)
+        require_fraction("decay", self.decay)
+        require_fraction("momentum", self.momentum)
+        require_positive("epsilon", self.epsilon)
 
     def _descent(self, name: str, g: Tensor, step: Step) -> Tensor:
         squares = step.decayed_sum(name, "square_sum", ops.square(g), self.decay)

@@ -6,11 +6,12 @@ import math
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, TypeAlias
 
 from gradir.ir import OptionError, require_choice
 from gradir.ir.errors import suggest
+from gradir.ir.options import require_count
 from gradir.passes.precision.policy import FLOAT16_MAX, FLOAT16_TINY, scope_matches
 
 METHODS = ("approx_range", "element_wise_range", "abs_range", "fixed")
@@ -33,11 +34,6 @@ class LossScale:
             bounds = f"above {low:g}" + (f" and below {high:g}" if high < math.inf else "")
             raise OptionError(f"the loss scaling's {name} must be {bounds}, not {value!r}")
 
-    def _require_count(self, name: str) -> None:
-        value = getattr(self, name)
-        if not isinstance(value, Integral) or value < 1:
-            raise OptionError(f"{name} must be a positive integer, not {value!r}")
-
 
 @dataclass(frozen=True)
 class StaticScale(LossScale):
@@ -55,7 +51,7 @@ class DynamicScale(LossScale):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._require_count("growth_interval")
+        require_count("growth_interval", self.growth_interval)
         self._require_between("min_scale", 0, math.inf)
         if self.scale < self.min_scale:
             raise OptionError(f"the scale {self.scale:g} is below min_scale, {self.min_scale:g}")
@@ -94,7 +90,7 @@ class AdaptiveScale(LossScale):
         self._require_between("u_max", 0, FLOAT16_MAX + 1)
         self._require_between("u_min", 0, self.u_max)
         self._require_between("underflow", 0, 1)
-        self._require_count("interval")
+        require_count("interval", self.interval)
         for name in ["factor", "max_factor", "max_scale"]:
             if name == "factor" or getattr(self, name) is not None:
                 self._require_between(name, 0, math.inf)

@@ -6,9 +6,9 @@ from numpy.typing import DTypeLike
 
 from gradir import ops
 from gradir.ir import OptionError, ShapeError, Tensor, scope
+from gradir.ir.options import require_count
 from gradir.nn import initializers
 from gradir.nn.attending import attention
-from gradir.nn.formats import require_count
 from gradir.nn.layers.base import Layer
 from gradir.nn.layers.linear import Dense
 from gradir.ops.random import checked_rate

@@ -13,9 +13,9 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from gradir import ops
 from gradir.ir import FLOAT32, DType, OptionError, ShapeError, Tensor, Variable, scope
+from gradir.ir.options import require_count
 from gradir.ir.origin import scoped_name
 from gradir.ir.types import as_dtype
-from gradir.nn.formats import require_count
 from gradir.nn.initializers import Initializer
 
 Initial: TypeAlias = Initializer | ArrayLike

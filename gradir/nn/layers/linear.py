@@ -5,9 +5,10 @@ from __future__ import annotations
 from numpy.typing import DTypeLike
 
 from gradir.ir import OptionError, ShapeError, Tensor, scope
+from gradir.ir.options import require_count
 from gradir.nn import initializers
 from gradir.nn.convolution import bias_add, conv2d, conv2d_transpose
-from gradir.nn.formats import Format, Padding, PerAxis, require_count
+from gradir.nn.formats import Format, Padding, PerAxis
 from gradir.nn.layers.base import Initial, Layer
 from gradir.nn.lookup import embedding_lookup
 

@@ -7,8 +7,8 @@ from numpy.typing import DTypeLike
 
 from gradir import ops
 from gradir.ir import FLOAT32, OptionError, Tensor, scope
+from gradir.ir.options import require_count
 from gradir.nn.activations import dropout
-from gradir.nn.formats import require_count
 from gradir.nn.layers.base import Layer
 from gradir.nn.normalization import fused_batch_norm, group_norm, layer_norm
 from gradir.ops.random import checked_rate
