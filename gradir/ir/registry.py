@@ -25,13 +25,13 @@ class Masked:
 
 
 Contribution: TypeAlias = Tensor | Masked | None
-Rule: TypeAlias = Callable[..., Sequence[Contribution]]
-AnyRule = TypeVar("AnyRule", bound=Rule)
+VectorJacobianProduct: TypeAlias = Callable[..., Sequence[Contribution]]
+AnyRule = TypeVar("AnyRule", bound=VectorJacobianProduct)
 
 
 @dataclass(frozen=True)
 class GradientRule:
-    build: Rule
+    build: VectorJacobianProduct
     takes_wanted: bool
 
 

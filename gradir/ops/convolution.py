@@ -15,9 +15,7 @@ from gradir.ir import Array, Emitter, Op, Shape, ShapeError, Tensor, TensorType,
 from gradir.ir.types import common_dtype, require_kind
 from gradir.ops.shape import swapaxes
 from gradir.ops.slicing import Pad, Pads
-from gradir.ops.window import Window
-
-_WHOLE: Pads = ((0, 0), (0, 0))
+from gradir.ops.window import PLANE_PADS, Window
 
 
 @dataclass(frozen=True)
@@ -43,7 +41,7 @@ class Convolution(Op):
         return array.reshape(*array.shape[:axis], self.groups, -1, *array.shape[axis + 1 :])
 
     def _padded_by_group(self, x: Array) -> Array:
-        return self._by_group(Pad(_WHOLE + self.window.pads).evaluate(x), 1)
+        return self._by_group(Pad(PLANE_PADS + self.window.pads).evaluate(x), 1)
 
 
 @dataclass(frozen=True)
@@ -97,7 +95,7 @@ class ConvInputGradient(Convolution):
         grouped, filters = self._by_group(g, 1), self._by_group(w, 0)
         for tap, cells in self.window.taps(g.shape[2:]):
             self._by_group(dx, 1)[cells] += _mix(filters[tap].mT, grouped)
-        return Pad(_WHOLE + tuple((-before, -after) for before, after in pads)).evaluate(dx)
+        return Pad(PLANE_PADS + tuple((-before, -after) for before, after in pads)).evaluate(dx)
 
     def to_onnx(self, emit: Emitter, g: str, w: str) -> str:
         # CUDA takes only symmetric pads here, so the rest is cut off or added afterwards.
@@ -118,7 +116,7 @@ class ConvInputGradient(Convolution):
             dilations=window.dilations,
             group=self.groups,
         )
-        return Pad(_WHOLE + tuple(rest)).to_onnx(emit, full)
+        return Pad(PLANE_PADS + tuple(rest)).to_onnx(emit, full)
 
 
 @register_gradient(ConvInputGradient)
@@ -194,5 +192,5 @@ def _emit_conv(
 ) -> str:
     amounts = [pair[side] for side in (0, 1) for pair in pads]
     if not all(isinstance(amount, int) and amount >= 0 for amount in amounts):
-        x, amounts = Pad(_WHOLE + pads).to_onnx(emit, x), [0] * len(amounts)
+        x, amounts = Pad(PLANE_PADS + pads).to_onnx(emit, x), [0] * len(amounts)
     return emit.node("Conv", x, w, pads=amounts, strides=strides, dilations=dilations, group=groups)

@@ -34,9 +34,7 @@ from gradir.ops.creation import arange
 from gradir.ops.gather import ScatterAdd, take
 from gradir.ops.shape import broadcast_to, full, ones, zeros
 from gradir.ops.slicing import Pads, Slice, pad, pad_or_crop
-from gradir.ops.window import Window
-
-_WHOLE: Pads = ((0, 0), (0, 0))
+from gradir.ops.window import PLANE_PADS, Window
 
 
 @dataclass(frozen=True)
@@ -68,7 +66,7 @@ class Pool(Op):
     def _windows(self, x: Array, fill: float) -> Array:
         """The cells of each window, in row-major order along a new first axis."""
         size = [int(n) for n in self.window.output_size(x.shape[2:])]
-        pads = np.array(_WHOLE + self.window.pads)
+        pads = np.array(PLANE_PADS + self.window.pads)
         padded = np.pad(x, np.maximum(pads, 0), constant_values=fill)
         padded = padded[tuple(slice(start, None) for start in np.maximum(-pads[:, 0], 0))]
         return np.stack([padded[cells] for _, cells in self.window.taps(size)])
@@ -77,7 +75,7 @@ class Pool(Op):
         grow = [(max_dim(a, 0), max_dim(b, 0)) for a, b in self.window.pads]
         border = pad(zeros(x.shape[2:], x.dtype), grow, constant_values=-math.inf)
         crop = [(a - c, b - d) for (a, b), (c, d) in zip(self.window.pads, grow, strict=True)]
-        return pad_or_crop(x, _WHOLE + self.window.pads) + pad_or_crop(border, crop)
+        return pad_or_crop(x, PLANE_PADS + self.window.pads) + pad_or_crop(border, crop)
 
 
 class MaxPool(Pool):
@@ -156,7 +154,7 @@ class AveragePool(Pool, Composite):
 
     def expand(self, x: Tensor) -> Tensor:
         window, shape = self.window, self.infer(x.type).shape
-        padded = pad_or_crop(x, _WHOLE + window.pads)
+        padded = pad_or_crop(x, PLANE_PADS + window.pads)
         starts = [np.multiply(tap, window.dilations).tolist() for tap in np.ndindex(*window.kernel)]
         taps = [Slice((0, 0, *start), shape, (1, 1, *window.strides))(padded) for start in starts]
         total: Tensor = reduce(add, taps)
@@ -168,7 +166,7 @@ class AveragePool(Pool, Composite):
             return emit.inline(self.expand, x)
         if self._kernel_pads and all(before == after for before, after in self.window.pads):
             return emit.node("AveragePool", x, count_include_pad=1, **self._geometry())
-        pads = _WHOLE + self.window.pads
+        pads = PLANE_PADS + self.window.pads
         return emit.inline(lambda x: AveragePool(self._unpadded)(pad_or_crop(x, pads)), x)
 
 
@@ -183,7 +181,7 @@ def _average_pool_gradient(op: AveragePool, g: Tensor, y: Tensor, x: Tensor) -> 
     if window.strides == window.kernel == window.extents:
         tiles = Upsample(window.kernel)(g * share)
         ends = zip(window.pads, size, tiles.shape[2:], strict=True)
-        return (pad_or_crop(tiles, [*_WHOLE, *((-a, n + a - m) for (a, _), n, m in ends)]),)
+        return (pad_or_crop(tiles, [*PLANE_PADS, *((-a, n + a - m) for (a, _), n, m in ends)]),)
     planes = g.reshape(product(g.shape[:2]), 1, *g.shape[2:])
     box = full((1, 1, *window.kernel), share, g.dtype)
     return (ConvInputGradient(window, 1, size)(planes, box).reshape(x.shape),)

@@ -12,6 +12,9 @@ from gradir.ir import Dim, Shape, ShapeError, ceil_divide
 from gradir.ir.dims import is_negative, max_dim
 from gradir.ops.slicing import Pads
 
+PLANE_PADS: Pads = ((0, 0), (0, 0))
+"""Of the batch and the channels, which come before the axes that a window slides along."""
+
 
 @dataclass(frozen=True)
 class Window:
