@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
@@ -45,6 +46,13 @@ def differentiate(
     with derived_from(y.origin):
         y, xs = graph.tensor(of).astype(y.dtype), [*map(graph.tensor, names)]
     found = backward(y, seed_for(y, *weights), xs, loss_scale, is_step=False)
+    if cut_off := [name for name, dx in zip(names, found.gradients, strict=True) if dx is None]:
+        others = f" and {len(cut_off) - 1} more" if cut_off[1:] else ""
+        warnings.warn(
+            f"the gradient by {cut_off[0]!r}{others} is always zero: every path to {of!r} "
+            "leads through integers, rounding or a stopped gradient",
+            stacklevel=2,
+        )
     added = {
         name + suffix: ops.zeros_like(widened(x)) if dx is None else dx
         for name, x, dx in zip(names, xs, found.gradients, strict=True)

@@ -10,8 +10,21 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from gradir.ir import CPU, FLOAT64, Array, Graph, Node, Op, Tensor, TensorType, rebuild, transform
+from gradir.ir import (
+    CPU,
+    FLOAT64,
+    Array,
+    Constant,
+    Graph,
+    Node,
+    Op,
+    Tensor,
+    TensorType,
+    rebuild,
+    transform,
+)
 from gradir.ir.leaves import placeholder
+from gradir.onnx.opaque import RANDOM_OPS, Opaque
 from gradir.runtime.session import Session
 
 
@@ -51,6 +64,20 @@ def with_observed_sizes(
         zip(t.shape, v.shape, strict=True) for t, v in zip(binders.values(), values, strict=True)
     )
     return graph.with_sizes({str(d): n for pairs in axes for d, n in pairs if str(d) in binders})
+
+
+def with_fixed_noise(graph: Graph, feeds: Mapping[str, Array]) -> Graph:
+    """`graph` with one draw in place of each random op, so that its runs can be compared."""
+
+    def is_random(node: Node) -> bool:
+        return isinstance(node.op, Opaque) and node.op.op_type.startswith(RANDOM_OPS)
+
+    if not any(map(is_random, graph.nodes)):
+        return graph
+    noise = {f"noise {i}": node.outputs[0] for i, node in enumerate(filter(is_random, graph.nodes))}
+    drawn = Session(Graph(noise, inputs=graph.inputs.values()), device=str(CPU)).run(feeds)
+    values = {y.node: [Constant(drawn[name])().reshape(y.shape)] for name, y in noise.items()}
+    return transform(graph, lambda node, _: values.get(node))
 
 
 def in_float64(graph: Graph) -> Graph:

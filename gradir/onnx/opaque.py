@@ -13,6 +13,9 @@ from gradir.ir import DType, DTypeError, Op, TensorType
 if TYPE_CHECKING:
     from gradir.onnx.writer import GraphWriter
 
+RANDOM_OPS = ("Random", "Bernoulli", "Multinomial")
+"""How the names of the standard ops start that draw new numbers in each run."""
+
 
 @dataclass(frozen=True)
 class Opaque(Op):

@@ -1,6 +1,7 @@
 """grad, optimize, run, inspect, check and ops."""
 
 import os
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from gradir.ir import registry
 from gradir.ops.transcendental import Tanh
 from gradir.runtime.arrays import read_arrays
 from tests.support.onnx_files import W1, W2, X, interface, run_file, save_mlp, save_model
+from tests.support.onnx_models import open_in_onnxruntime
 
 HIDDEN = np.tanh(X @ W1)
 
@@ -37,6 +39,40 @@ def test_grad_adds_gradients_by_inputs_weights_and_inner_tensors(gradir):
     for name, value in expected.items():
         np.testing.assert_allclose(found[name], value, atol=1e-4)
     assert sorted(os.listdir()) == ["g.onnx", "m.onnx"]
+
+
+@pytest.mark.parametrize("command", ["grad --of y --wrt x", "optimize"])
+def test_dropout_in_training_mode_stays_on_and_adds_no_input(gradir, command):
+    text = """(float[N, 4] x) => (float[N, 4] y) <float rate = {0.5}, bool on = {1}> {
+        y = Dropout(x, rate, on) }"""
+    save_model("m.onnx", text)
+    gradir(f"{command} -o d.onnx m.onnx")
+    assert interface("d.onnx")[0] == interface("m.onnx")[0]
+    assert sorted(os.listdir()) == ["d.onnx", "m.onnx"]
+    session, ones = open_in_onnxruntime("d.onnx"), np.ones((100, 4), "float32")
+    first, second = (session.run(None, {"x": ones}) for _ in range(2))
+    assert set(first[0].flat) == {0, 2} and 0.25 < np.mean(first[0] != second[0]) < 0.75
+    np.testing.assert_equal(first[-1], first[0])  # the gradient has the same mask
+
+
+def test_grad_warns_that_quantised_activations_pass_no_gradient(gradir):
+    text = """(float[N, 4] x) => (float[N, 4] y) <float step = {0.1}> {
+        q = QuantizeLinear(x, step)  y = DequantizeLinear(q, step) }"""
+    save_model("m.onnx", text)
+    with warnings.catch_warnings(action="default"):
+        assert "by 'x' is always zero" in gradir("grad m.onnx -o g.onnx --wrt x").err
+
+
+@pytest.mark.parametrize("noise", ["RandomNormalLike(x)", "RandomUniform<shape=[4]>()"])
+def test_check_holds_a_models_noise_fixed(gradir, noise):
+    save_model("m.onnx", f"(float[N, 4] x) => (float[N, 4] y) {{ z = {noise}  y = Mul(x, z) }}")
+    assert "are right" in gradir("check m.onnx --size N=3").out
+
+
+def test_the_output_may_not_replace_the_models_external_weights(gradir):
+    model = onnx.load("m.onnx")
+    onnx.save(model, "m.onnx", save_as_external_data=True, location="w.onnx", size_threshold=0)
+    assert "overwrite an input" in gradir.refuses("optimize m.onnx -o w.onnx")
 
 
 @pytest.mark.parametrize("precision, tolerance", [("float32", 1e-5), ("float16", 2e-2)])

@@ -143,10 +143,18 @@ def test_resuming_gives_the_same_file(gradir):
     assert "truncated" in gradir.refuses(f"{TRAIN} -o parts.onnx --epochs 4 --resume")
 
 
-@pytest.mark.parametrize("flag, moves", [("", False), ("--batch-norm training", True)])
-def test_batch_norm_keeps_the_files_mode_unless_told(gradir, flag, moves):
-    text = """(float[N, 4] x) => (float[N, 3] y) {
-        h = BatchNormalization(x, gamma, beta, mean, var)  y = MatMul(h, w) }"""
+@pytest.mark.parametrize(
+    "node, flag, moves",
+    [
+        ("h = BatchNormalization", "", False),
+        ("h = BatchNormalization", "--batch-norm training", True),
+        ("h, m, v = BatchNormalization<training_mode=1>", "", True),
+        ("h, m, v = BatchNormalization<training_mode=1>", "--batch-norm inference", False),
+    ],
+)
+def test_batch_norm_keeps_the_files_mode_unless_told(gradir, node, flag, moves):
+    text = f"""(float[N, 4] x) => (float[N, 3] y) {{
+        {node}(x, gamma, beta, mean, var)  y = MatMul(h, w) }}"""
     statistics = {"mean": [3] * 4, "var": [2] * 4}
     save_model("m.onnx", text, gamma=[1] * 4, beta=[0] * 4, w=W1[:, :3], **statistics)
     gradir(f"{TRAIN} -o t.onnx --validation d.npz {flag}")

@@ -12,7 +12,7 @@ from gradir.ir import Array, evaluate
 from gradir.ir.binding import bind
 from gradir.passes.pipeline import fix_sizes
 from gradir.runtime.batches import fixed_batch_size, take_rows
-from gradir.runtime.reference import in_float64, with_observed_sizes
+from gradir.runtime.reference import in_float64, with_fixed_noise, with_observed_sizes
 from gradir.tools.commands import flags
 from gradir.tools.commands.data import add_data, read_feeds
 from gradir.tools.commands.objective import float_sources, select_sources
@@ -37,6 +37,7 @@ def configure(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     graph = gr.load(args.model)
     feeds = _first_examples(fix_sizes(graph, dict(args.size)), read_feeds(graph, args))
+    graph = with_fixed_noise(graph, feeds)
     floats = {name: y for name, y in graph.outputs.items() if y.type.is_float}
     if not (args.of or floats):
         raise gr.GraphError("the model has no float output", hint="name a tensor with --of")

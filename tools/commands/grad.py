@@ -8,6 +8,7 @@ from __future__ import annotations
 from argparse import ArgumentParser, Namespace
 
 import gradir as gr
+from gradir.onnx.stateless import load_stateless
 from gradir.tools.commands import flags
 from gradir.tools.commands.objective import chosen_output, select_sources
 from gradir.tools.commands.printing import print_table
@@ -29,8 +30,8 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    require_model_output(args.output, [args.model])
-    model = gr.load(args.model)
+    require_model_output(args.output, args.model)
+    model = load_stateless(args.model)
     of = chosen_output(model, args.of)
     graph = gr.passes.differentiate(
         model,

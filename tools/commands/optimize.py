@@ -5,6 +5,7 @@ from __future__ import annotations
 from argparse import ArgumentParser, Namespace
 
 import gradir as gr
+from gradir.onnx.stateless import load_stateless
 from gradir.tools.commands import flags
 from gradir.tools.commands.printing import say
 from gradir.tools.commands.writing import require_model_output, write_optimized
@@ -17,7 +18,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    require_model_output(args.output, [args.model])
+    require_model_output(args.output, args.model)
     report = gr.Report()
-    write_optimized(gr.load(args.model), args, report)
+    write_optimized(load_stateless(args.model), args, report)
     say(str(report))

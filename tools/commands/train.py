@@ -59,7 +59,7 @@ def run(args: Namespace) -> None:
 def _train(args: Namespace, ranks: Ranks) -> None:
     checkpoint = args.output.parent / f"{args.output.stem}.checkpoint.safetensors"
     sources = [args.model, *data.data_paths([*args.data, *args.validation])]
-    require_model_output(args.output, sources)
+    require_model_output(args.output, args.model, sources)
     require_output(checkpoint, sources)
     objective = step.load_objective(args)
     examples, held_out = _read_data(objective, args)

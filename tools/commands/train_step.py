@@ -21,7 +21,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    require_model_output(args.output, [args.model])
+    require_model_output(args.output, args.model)
     objective = step.load_objective(args)
     graph = step.build(objective.replace(outputs={LOSS: objective.outputs[LOSS]}), args)
     graph = write_optimized(graph, args)

@@ -34,9 +34,9 @@ def model_files(model: Path) -> list[Path]:
     return [model, conventions.state_path(model), *external_files(read_model(model), model.parent)]
 
 
-def require_model_output(path: Path, inputs: Iterable[Path]) -> None:
-    require_output(path, inputs)
-    if path.suffix.lower() != ".onnx":  # which also keeps it off an input's weights and state
+def require_model_output(path: Path, model: Path, others: Iterable[Path] = ()) -> None:
+    require_output(path, [*(model_files(model) if path.exists() else []), *others])
+    if path.suffix.lower() != ".onnx":  # which also keeps it off a step's state
         raise FileError(f"cannot write a model to {path}", hint="end its name in .onnx")
 
 

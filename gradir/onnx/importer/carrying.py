@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import onnx
 from onnx import ModelProto, NodeProto, ValueInfoProto, helper, inliner, numpy_helper
 
+from gradir import ops
 from gradir.ir import Dim, Symbolic, Tensor, TensorType
 from gradir.ir.errors import FileError
 from gradir.onnx import conventions
@@ -21,6 +22,7 @@ from gradir.onnx.writer import value_info
 if TYPE_CHECKING:
     from gradir.onnx.importer.walker import Frame
 
+_READ_ONLY_A_SHAPE = ("RandomNormalLike", "RandomUniformLike")
 _REFUSALS = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError)
 _CONVERSION_FAILURES = (*_REFUSALS, onnx.version_converter.ConvertError, RuntimeError)
 
@@ -45,12 +47,17 @@ def carry(node: NodeProto, frame: Frame, reason: str) -> dict[str, Tensor]:
     tensors = [operands[value.name] for value in model.graph.input]
     dtypes = tuple(x.dtype for x in tensors)
     op = Opaque(node.op_type, reason, dtypes, types, model.SerializeToString())
-    return dict(zip(filter(None, node.output), op.apply(*tensors), strict=True))
+    results = op.apply(*tensors)
+    if node.op_type in _READ_ONLY_A_SHAPE:
+        results = tuple(map(ops.stop_gradient, results))
+    return dict(zip(filter(None, node.output), results, strict=True))
 
 
 def _fragment(node: NodeProto, operands: Mapping[str, Tensor], frame: Frame) -> ModelProto:
     """A model of the node alone. Small constants go into it, since they may decide the shapes."""
     model = ModelProto(ir_version=conventions.IR_VERSION)
+    # Two calls of one function must not be merged: each may draw its own random numbers.
+    model.model_version = next(frame.source.fragment_numbers)
     graph = model.graph
     graph.name = node.op_type
     graph.node.append(node)

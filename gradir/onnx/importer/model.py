@@ -45,10 +45,18 @@ def load(path: PathLike, *, batch_norm: str = "file") -> Graph:
     `batch_norm` is "file", to keep each BatchNormalization node's mode; "training", to use the
     batch's statistics and update the stored ones; or "inference", to use the stored ones.
     """
-    path = Path(path)
+    return _load(Path(path), batch_norm, for_training=False)
+
+
+def load_for_training(path: Path, batch_norm: str) -> Graph:
+    """Every batch norm that uses the batch's statistics also updates the stored ones."""
+    return _load(path, batch_norm, for_training=True)
+
+
+def _load(path: Path, batch_norm: str, *, for_training: bool) -> Graph:
     model = read_model(path)
     try:
-        return import_model(model, path, batch_norm=batch_norm)
+        return import_model(model, path, batch_norm=batch_norm, for_training=for_training)
     except OptionError:
         raise
     except GradirError as error:
@@ -56,20 +64,24 @@ def load(path: PathLike, *, batch_norm: str = "file") -> Graph:
 
 
 def import_model(
-    model: ModelProto, path: Path = Path("model.onnx"), *, batch_norm: str = "file"
+    model: ModelProto,
+    path: Path = Path("model.onnx"),
+    *,
+    batch_norm: str = "file",
+    for_training: bool = False,
 ) -> Graph:
     """The graph of a model, whose external data and state file lie beside `path`."""
     require_choice("batch_norm", batch_norm, BATCH_NORM_MODES)
-    return _ModelImport(model, path, batch_norm).run()
+    return _ModelImport(model, path, batch_norm, for_training or batch_norm == "training").run()
 
 
 class _ModelImport:
-    def __init__(self, model: ModelProto, path: Path, batch_norm: str) -> None:
+    def __init__(self, model: ModelProto, path: Path, batch_norm: str, updates: bool) -> None:
         self.model, self.path = model, path
         self.declared = interface.declared_state(model)
         functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         structure.check_limits(model.graph, functions)
-        source = Source(model, path.parent, functions, batch_norm)
+        source = Source(model, path.parent, functions, batch_norm, updates_statistics=updates)
         self.frame = Frame(source, _checked_opsets(model), {})
         self.outputs = [output.name for output in model.graph.output]
         self.nodes = structure.needed_in_order(model.graph.node, self.outputs)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -40,8 +41,10 @@ class Source:
     folder: Path
     functions: Mapping[FunctionKey, FunctionProto]
     batch_norm: str
+    updates_statistics: bool
     tracker: Tracker = field(default_factory=Tracker)
     fresh_sizes: list[Symbolic] = field(default_factory=list)
+    fragment_numbers: Iterator[int] = field(default_factory=count)
 
     @cached_property
     def declared_types(self) -> Mapping[str, TypeProto]:

@@ -11,10 +11,10 @@ from gradir.onnx.importer.matching import always_agree, assume_sizes, simplest
 from gradir.onnx.importer.node import OnnxNode, Value
 from gradir.onnx.importer.structure import all_nodes
 from gradir.onnx.importer.table import UntranslatableError, imports
+from gradir.onnx.opaque import RANDOM_OPS
 
 Tensors = list[Tensor]
 _TYPICAL_SIZE = 64
-_RANDOM = ("Random", "Bernoulli", "Multinomial")
 
 
 class _RanksDifferError(UntranslatableError):
@@ -46,7 +46,7 @@ def _if(node: OnnxNode, condition: Tensor) -> tuple[Value, ...]:
     # PyTorch squeezes a dynamic axis "if its size is 1". A rank must be fixed, so assume it is not.
     test: Symbolic = known.item()
     usual = bool(substitute(test, {name.text: _TYPICAL_SIZE for name in test.names}))
-    holds = ops.equal(condition.reshape(()), usual)
+    holds = ops.equal(condition.reshape(()), ops.constant(usual))
     message = f"at these sizes the If {node.proto.name!r} would give a result of another rank"
     return tuple(ops.check(holds, message, carrier=y) for y in _tensors(branch(usual)))
 
@@ -110,7 +110,7 @@ def _loop(
 
     def step(carry: Tensors, index: Tensor) -> tuple[Tensors, Tensors]:
         going_on, *results = _step_results(node, [index, ops.constant(True), *carry])
-        require_true(None if condition is None else going_on)
+        require_true(going_on)  # onnxruntime heeds it even if the Loop has no condition
         return _as_carry(results[: len(carry)], carry), results[len(carry) :]
 
     last, ys = ops.scan(step, _tensors(initial), ops.arange(max_dim(steps, 0)))
@@ -118,7 +118,7 @@ def _loop(
 
 
 def _step_results(node: OnnxNode, inputs: Tensors) -> Tensors:
-    if any(part.op_type.startswith(_RANDOM) for part in all_nodes(node["body"].node)):
+    if any(part.op_type.startswith(RANDOM_OPS) for part in all_nodes(node["body"].node)):
         raise UntranslatableError("it draws new random numbers in each step")
     fresh = node.frame.source.fresh_sizes
     before = len(fresh)

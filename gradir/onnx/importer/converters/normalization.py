@@ -17,7 +17,7 @@ from gradir.ops import normalization
 def _batch_norm(
     node: OnnxNode, x: Tensor, gamma: Tensor, beta: Tensor, *statistics: Tensor
 ) -> tuple[Tensor, ...]:
-    if not node.get("spatial", 1) or node.wants(3) or node.wants(4):
+    if not node.get("spatial", 1):
         raise UntranslatableError("it is in a form that ONNX has dropped")
     if x.ndim == 1:
         y, *running = _batch_norm(node, x[:, None], gamma, beta, *statistics)
@@ -29,15 +29,16 @@ def _batch_norm(
     is_training = node["training_mode"] if node.version >= 14 else node.wants(1)
     if mode == "inference" or (mode == "file" and not is_training):
         mean, variance = (per_channel(statistic, x) for statistic in stored)
-        return normalization.normalize_by(x, mean, variance, gamma, beta, epsilon), *stored
+        return normalization.normalize_by(x, mean, variance, gamma, beta, epsilon), *stored, *stored
     y, *measured = normalization.batch_norm(x, [0, *range(2, x.ndim)], gamma, beta, epsilon)
+    measured = [s.reshape(x.shape[1]).astype(stored[0].dtype) for s in measured]
     running = []
     for old, new in zip(stored, measured, strict=True):
-        new = new.reshape(old.shape).astype(old.dtype)
         running.append(old * node["momentum"] + new * (1 - node["momentum"]))
-        if mode == "training" and isinstance(old.op, Variable):
+        if node.frame.source.updates_statistics and isinstance(old.op, Variable):
             y = ops.assign(old, running[-1], carrier=y)
-    return y, *running
+    # Before opset 14 the batch's statistics follow. Runtimes save the inverse deviation there.
+    return y, *running, measured[0], 1 / ops.sqrt(measured[1] + epsilon)
 
 
 def _apart_from_weights(statistic: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from gradir.ir import Tensor
 from gradir.onnx.importer.matching import assume_sizes
 from gradir.onnx.importer.node import OnnxNode
 from gradir.onnx.importer.table import imports
+from gradir.ops import nonlinear
 from gradir.ops.activation import Relu
 from gradir.ops.products import MatMul
 
@@ -22,13 +23,13 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
     "tanh": (ops.tanh, ()),
     "sigmoid": (ops.sigmoid, ()),
     "affine": (lambda x, alpha, beta: x * alpha + beta, (1.0, 0.0)),
-    "leakyrelu": (lambda x, alpha: ops.where(x > 0, x, x * alpha), (0.01,)),
+    "leakyrelu": (nonlinear.leaky_relu, (0.01,)),
     "thresholdedrelu": (lambda x, alpha: ops.where(x > alpha, x, 0), (1.0,)),
     "scaledtanh": (lambda x, alpha, beta: ops.tanh(x * beta) * alpha, (1.0, 1.0)),
     "hardsigmoid": (lambda x, alpha, beta: ops.clip(x * alpha + beta, 0, 1), (0.2, 0.5)),
-    "elu": (lambda x, alpha: ops.where(x > 0, x, (ops.exp(x) - 1) * alpha), (1.0,)),
+    "elu": (nonlinear.elu, (1.0,)),
     "softsign": (lambda x: x / (1 + abs(x)), ()),
-    "softplus": (lambda x: ops.maximum(x, 0) + ops.log(1 + ops.exp(-abs(x))), ()),
+    "softplus": (nonlinear.softplus, ()),
 }
 
 
@@ -128,6 +129,8 @@ def _recurrent(
         projected = MatMul(transpose_b=True)(x, w[index]) + input_bias
         first = [state[index] for state in firsts]
         last, ys = ops.scan(step, first, (projected, running), reverse=directions[index])
+        if running is not None:  # as in onnxruntime, an empty sequence ends in zeros
+            last = [ops.where(running[0], state, 0) for state in last]
         return ys, *last
 
     ys, *lasts = zip(*map(run, range(len(directions))), strict=True)

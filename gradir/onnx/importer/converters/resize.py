@@ -54,7 +54,7 @@ def _resize(node: OnnxNode, x: Tensor, *settings: Tensor | None) -> Tensor:
         return Upsample(factors)(x)
     if node["mode"] != "nearest" and not x.type.is_float:
         raise UntranslatableError("it interpolates integers")
-    regions = None if roi is None else roi.astype(FLOAT32).reshape(2, len(axes) if is_crop else -1)
+    regions = roi.astype(FLOAT32).reshape(2, len(axes)) if is_crop and roi is not None else None
     outside = ops.constant(False)
     for number, axis in enumerate(axes):
         if is_crop:

@@ -1,0 +1,85 @@
+"""Forms that exporters write, but that onnx's own node cases leave out."""
+
+import numpy as np
+import pytest
+
+import gradir as gr
+from gradir.onnx import import_model
+from tests.support.checks import assert_all_close, assert_close, run_exported
+from tests.support.onnx_models import make_model, run_in_onnxruntime
+
+rng = np.random.default_rng(0)
+
+
+def normal(*shape):
+    return rng.normal(size=shape).astype("float32")
+
+
+CASES = {
+    "batch norm in training mode before opset 14": make_model(
+        """g (float[n, 2, 3] x) => (y, a, b, c, d) {
+        y, a, b, c, d = BatchNormalization(x, scale, bias, mean, variance) }""",
+        12,
+        scale=normal(2),
+        bias=normal(2),
+        mean=normal(2),
+        variance=[1.0, 2.0],
+    ),
+    "a region that Resize ignores": make_model(
+        'g (float[n, 2, 3] x) => (y) { y = Resize<mode="linear">(x, region, scales) }',
+        11,
+        region=[0.0],
+        scales=[1, 1, 1.5],
+    ),
+    "an empty sequence": make_model(
+        """g (float[n, 2, 3] x) => (y, h, c) {
+        y, h, c = LSTM<hidden_size=2>(x, w, r, , lengths, first, first) }""",
+        w=normal(1, 8, 3),
+        r=normal(1, 8, 2),
+        lengths=np.array([0, 3], "int32"),
+        first=normal(1, 2, 2),
+    ),
+    "a loop that only its body stops": make_model(
+        """g (float[n, 2, 3] x) => (float[n, 2, 3] y) { y = Loop(five, , x) <
+        body = b (int64 i, bool c, float[n, 2, 3] v) => (bool d, float[n, 2, 3] u) {
+        d = Less(i, one) u = Sin(v) }> }""",
+        five=5,
+        one=1,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_values_are_those_of_onnxruntime(name):
+    model, feeds = CASES[name], {"x": normal(4, 2, 3)}
+    assert_all_close(run_exported(import_model(model), feeds), run_in_onnxruntime(model, feeds))
+
+
+def test_a_recurrent_softplus_has_the_slope_of_a_half_at_zero():
+    text = """g (float[1, 1, 1] x) => (y) {
+        y = RNN<hidden_size=1, activations=["Softplus"]>(x, one, one) }"""
+    graph = import_model(make_model(text, one=[[[1.0]]]))
+    dx = gr.gradients(graph.outputs["y"], graph.inputs["x"])
+    assert run_exported(gr.Graph({"dx": dx}), {"x": np.zeros((1, 1, 1), "float32")})["dx"] == 0.5
+
+
+@pytest.mark.parametrize("op", ["RandomNormalLike", "RandomUniformLike"])
+def test_noise_of_a_tensors_shape_does_not_block_its_gradient(op):
+    graph = import_model(make_model(f"g (float[n] x) => (y) {{ z = {op}(x) y = Mul(z, x) }}"))
+    y, x = graph.outputs["y"], normal(5)
+    results = gr.compile(gr.Graph({"y": y, "dx": gr.gradients(y, graph.inputs["x"])})).run({"x": x})
+    assert_close(results["dx"], results["y"] / x)
+
+
+def test_each_call_of_a_function_draws_its_own_noise():
+    text = """g (float[n] x) => (y) { a = local.Noise(x) b = local.Noise(x) y = Sub(a, b) }
+        <domain: "local", opset_import: ["": 21]> Noise (p) => (q) { q = RandomNormalLike(p) }"""
+    graph = import_model(make_model(text, domains=', "local": 1'))
+    assert gr.compile(graph).run({"x": np.ones(100)})["y"].std() > 0.5
+
+
+def test_positions_cut_to_the_length_leave_its_name_on_the_output():
+    text = """g (float[n, length] x) => (y) {
+        end = Shape<start=1>(x) p = Slice(table, zero, end) y = Add(p, x) }"""
+    graph = import_model(make_model(text, table=normal(16), zero=[0]))
+    assert graph.outputs["y"].shape == graph.inputs["x"].shape
