@@ -62,9 +62,9 @@ def _merge_derivatives(graph: Graph, loss: str) -> Graph:
 def _present(
     parameters: Sequence[Tensor], found: Sequence[Tensor | None], objective: Tensor, loss: str
 ) -> dict[Tensor, Tensor]:
-    """The gradient of each parameter that has one, in the parameter's type."""
+    """The gradient of each parameter that has one."""
     pairs = zip(parameters, found, strict=True)
-    gradients = {w: dw.astype(w.dtype) for w, dw in pairs if dw is not None}
+    gradients = {w: dw for w, dw in pairs if dw is not None}
     if not gradients:
         raise DisconnectedGradientError(
             f"{loss!r} has no gradient by any trainable parameter", origin=objective.origin

@@ -28,11 +28,12 @@ class AdaptiveSweep(ScaledSweep):
         seed: Tensor,
         xs: Sequence[Tensor],
         options: AdaptiveScale,
-        refresh: Tensor | None,
+        refresh: Tensor | None = None,
+        room: Tensor | float = 1,
     ) -> None:
         super().__init__(y, seed, xs, ops.constant(float(options.scale)))
         require_scopes(options.overrides, self.nodes)
-        self._options, self._refresh = options, refresh
+        self._options, self._refresh, self._room = options, refresh, room
         self._weights = _weights(self.nodes)
         self._logits = _logits(self.nodes)
         self.updates: dict[Tensor, Tensor] = {}
@@ -42,7 +43,8 @@ class AdaptiveSweep(ScaledSweep):
         if gs[0].dtype != FLOAT16:
             return super().common_scale(parts)
         options = self._options.in_scope(current_origin().scope)
-        return self._choose(lambda: factors.common_scale(gs, [*map(self.scale_of, parts)], options))
+        scales = [*map(self.scale_of, parts)]
+        return self._choose(lambda: factors.common_scale(gs, scales, options, self._room))
 
     def contributions(self, node: Node, totals: Sequence[Contribution]) -> list[Contribution]:
         g = totals[0]
@@ -67,11 +69,15 @@ class AdaptiveSweep(ScaledSweep):
         if is_cast:
             is_logits = options.cast == "auto" and node.outputs[0] in self._logits
             lognormal = is_logits or options.cast == "lognormal"
-            return self._choose(lambda: factors.cast_factor(g, scale, options, lognormal=lognormal))
+            return self._choose(
+                lambda: factors.cast_factor(g, scale, options, self._room, lognormal=lognormal)
+            )
         other, sums = node.inputs[1 - index], contraction(node, index)
         if is_weight:
             return self._choose(lambda: factors.weight_factor(g, other, options))
-        return self._choose(lambda: factors.product_factor(g, other, sums, scale, options))
+        return self._choose(
+            lambda: factors.product_factor(g, other, sums, scale, options, self._room)
+        )
 
     def _choose(self, compute: Callable[[], Tensor]) -> Tensor:
         if self._refresh is None:

@@ -1,4 +1,7 @@
-"""Adaptive scaling's formulas. Each takes tensors, and gives a float32 scalar."""
+"""Adaptive scaling's formulas. Each takes tensors, and gives a float32 scalar.
+
+`room` is the share of `u_max` that may be used. A training step lowers it after an overflow.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,12 @@ LARGEST_SCALE = 2.0**120  # scales are float32 themselves
 
 
 def product_factor(
-    g: Tensor, w: Tensor, sums: Contraction, scale: Tensor, options: AdaptiveScale
+    g: Tensor,
+    w: Tensor,
+    sums: Contraction,
+    scale: Tensor,
+    options: AdaptiveScale,
+    room: Tensor | float = 1,
 ) -> Tensor:
     """What to multiply `g` by, so that its product with `w` stays in range."""
     g, w = _magnitude(g), _magnitude(w)
@@ -29,11 +37,13 @@ def product_factor(
         g, w = _by_term(g, w, sums.axes)
         smallest = (_without_zeros(g).min(1) * _without_zeros(w).min(1)).min()
         greatest = (g.max(1) * w.max(1)).max()
-    peak = ops.maximum(greatest * terms, g.max())
+    peak = ops.maximum(greatest * terms, g.max()) / room
     return ops.where(greatest > 0, _between(options.u_min / smallest, peak, scale, options), 1)
 
 
-def cast_factor(g: Tensor, scale: Tensor, options: AdaptiveScale, *, lognormal: bool) -> Tensor:
+def cast_factor(
+    g: Tensor, scale: Tensor, options: AdaptiveScale, room: Tensor | float = 1, *, lognormal: bool
+) -> Tensor:
     """What to multiply the float32 `g` by, before it is narrowed."""
     size = _magnitude(g)
     if lognormal:
@@ -47,7 +57,7 @@ def cast_factor(g: Tensor, scale: Tensor, options: AdaptiveScale, *, lognormal: 
         spread = _rms(g - g.mean())
         spread = ops.where(spread > size.max() * 1e-6, spread, size.max())
         smallest = spread * _normal_edge(options)
-    factor = _between(options.u_min / smallest, size.max(), scale, options)
+    factor = _between(options.u_min / smallest, size.max() / room, scale, options)
     return ops.where(size.max() > 0, factor, 1)
 
 
@@ -57,11 +67,13 @@ def weight_factor(g: Tensor, x: Tensor, options: AdaptiveScale) -> Tensor:
     return _power_of_two_below(ops.minimum(options.u_max / bound, 1))
 
 
-def common_scale(gs: Sequence[Tensor], scales: Sequence[Tensor], options: AdaptiveScale) -> Tensor:
+def common_scale(
+    gs: Sequence[Tensor], scales: Sequence[Tensor], options: AdaptiveScale, room: Tensor | float = 1
+) -> Tensor:
     """The largest of `scales` at which the sum cannot overflow, or the least, halved until so."""
     peaks = ops.stack([_magnitude(g).max() for g in gs])
     candidates = ops.stack(scales)
-    limit = options.u_max / (peaks / candidates).sum()
+    limit = options.u_max * room / (peaks / candidates).sum()
     best = ops.where(candidates < limit, candidates, 0).max()
     halved = candidates.min() * _power_of_two_below(limit / candidates.min())
     return ops.where(best > 0, best, ops.where(halved < limit, halved, halved / 2))

@@ -25,7 +25,6 @@ from gradir.ir.origin import Origin, new_site
 from gradir.ops.statistics import widened
 from gradir.passes.precision.adaptive import AdaptiveSweep
 from gradir.passes.precision.diagnostics import diagnostics
-from gradir.passes.precision.factors import LARGEST_SCALE
 from gradir.passes.precision.options import (
     AdaptiveScale,
     DynamicScale,
@@ -33,7 +32,7 @@ from gradir.passes.precision.options import (
     LossScaleLike,
     as_loss_scale,
 )
-from gradir.passes.precision.refresh import REFRESH
+from gradir.passes.precision.steering import AdaptiveSteering, DynamicSteering, Steering
 from gradir.passes.precision.sweep import ScaledSweep
 
 SKIPPED = Check(
@@ -50,8 +49,7 @@ class Backward:
     gradients: Sequence[Tensor | None]
     options: LossScale | None = None
     outputs: Mapping[str, Tensor] = field(default_factory=dict)
-    control: Tensor | None = None
-    """The state that a step's outcome steers: the dynamic scale, or the flag to refresh."""
+    steering: Steering = field(default_factory=Steering)
     choices: Mapping[Tensor, Tensor] = field(default_factory=dict)
     """The next values of the factors that adaptive scaling keeps between refreshes."""
 
@@ -61,36 +59,21 @@ class Backward:
             return graph.replace(updates=updates)
         with derived_from(_origin(Role.UPDATE)):
             finite = _all_finite([*self.gradients, *graph.updates.values()])
+            steered = self.steering.updates(finite)
         step = graph.replace(
             outputs={**graph.outputs, **self.outputs},
-            updates={**updates, **self.choices},
+            updates={**updates, **self.choices, **steered},
             checks=[(SKIPPED, finite), *graph.checks],
         )
         # An update that still rode on the dataflow could not be replaced.
         step = transform(step, lambda node, new: new[:1] if isinstance(node.op, Assign) else None)
         finite = step.checks[0][1]
-        with derived_from(finite.origin):
-            skipped = ops.state("loss_scale.skipped", 0)
-            guarded = {skipped: skipped + (~finite).astype(skipped.dtype), **self._steer(finite)}
+        guarded = {}
         for name, value in step.updates.items():
             state = step.variables[name]
             with derived_from(state.origin.as_role(Role.UPDATE)):
-                guarded[state] = ops.where(finite, value, state)
+                guarded[state] = value if state in steered else ops.where(finite, value, state)
         return step.replace(updates=guarded)
-
-    def _steer(self, finite: Tensor) -> dict[Tensor, Tensor]:
-        if self.control is None:
-            return {}
-        count = ops.state("loss_scale.good_steps", 0)
-        if isinstance(self.options, DynamicScale):
-            scale, is_due = self.control, count + 1 >= self.options.growth_interval
-            grown = ops.where(is_due & (scale < LARGEST_SCALE), scale * 2, scale)
-            steered = ops.where(finite, grown, ops.maximum(scale / 2, self.options.min_scale))
-        else:
-            assert isinstance(self.options, AdaptiveScale)
-            is_due = count + 1 >= self.options.interval
-            steered = is_due | ~finite
-        return {self.control: steered, count: ops.where(is_due | ~finite, 0, count + 1)}
 
 
 def backward(
@@ -107,23 +90,25 @@ def backward(
             hint="use 'adaptive' or a number",
         )
     with derived_from(_origin(Role.GRADIENT)):
-        sweep, control = _sweep(y, seed, xs, options, is_step)
+        sweep, steering = _sweep(y, seed, xs, options, is_step)
     gradients = sweep.run()
     outputs = diagnostics(y, seed, sweep.layers) if options.diagnostics else {}
     choices = sweep.updates if isinstance(sweep, AdaptiveSweep) else {}
-    return Backward(gradients, options, outputs, control, choices)
+    return Backward(gradients, options, outputs, steering, choices)
 
 
 def _sweep(
     y: Tensor, seed: Tensor, xs: Sequence[Tensor], options: LossScale, is_step: bool
-) -> tuple[ScaledSweep, Tensor | None]:
+) -> tuple[ScaledSweep, Steering]:
     if isinstance(options, AdaptiveScale):
-        refresh = ops.state(REFRESH, True) if is_step and options.interval > 1 else None
-        return AdaptiveSweep(y, seed, xs, options, refresh), refresh
+        if not is_step:
+            return AdaptiveSweep(y, seed, xs, options), Steering()
+        adaptive = AdaptiveSteering(options, y)
+        return AdaptiveSweep(y, seed, xs, options, adaptive.refresh, adaptive.room), adaptive
     if isinstance(options, DynamicScale):
-        scale = ops.state("loss_scale.scale", float(options.scale))
-        return ScaledSweep(y, seed, xs, scale), scale
-    return ScaledSweep(y, seed, xs, ops.constant(float(options.scale))), None
+        dynamic = DynamicSteering(options)
+        return ScaledSweep(y, seed, xs, dynamic.scale), dynamic
+    return ScaledSweep(y, seed, xs, ops.constant(float(options.scale))), Steering()
 
 
 def _all_finite(tensors: Iterable[Tensor | None]) -> Tensor:

@@ -45,7 +45,7 @@ def test_steps_that_are_not_finite_change_nothing_and_training_goes_on(loss_scal
     assert {"optimizer.step", "norm/moving_mean"} < before.keys()
     assert_all_close(trained_state(session), before, 0)
     assert session.state["loss_scale.skipped"] == skipped + 201
-    assert session.state.get("loss_scale.scale", 1) == 1
+    assert session.state.get("loss_scale.scale", 1) == session.state.get("loss_scale.room", 1) == 1
     with warnings.catch_warnings(action="error"):
         assert [session.run(GOOD)["loss"] for _ in range(60)][-1] < first / 4
 
@@ -84,6 +84,35 @@ def test_statistics_are_taken_at_the_interval_and_after_a_skipped_step():
         assert ("Max" in kinds) == refreshed[-1]
         session.run(feeds)
     assert refreshed == [1, 0, 0, 1, 0, 1, 0, 0, 1]
+
+
+@pytest.mark.filterwarnings("ignore:a gradient")
+@pytest.mark.parametrize("interval", [1, 50])
+def test_an_overflow_that_the_statistics_cannot_see_does_not_repeat(interval):
+    x = gr.input("x", (8, 5))
+    gated = nn.Dense("small", 5, 6)(x) * nn.Dense("large", 5, 6)(x * 2000)
+    graph = gr.Graph({"loss": gr.sum(nn.Dense("head", 6, 2)(gated) * GOOD["target"]) * 100})
+    optimizer, options = optim.SGD(1e-12, 0.9), AdaptiveScale(interval=interval)
+    exact = start(gr.training_step(graph, optimizer))
+    session = start(gr.training_step(graph, optimizer, precision="float16", loss_scale=options))
+    exact.run({"x": GOOD["x"]})
+    while not session.state["optimizer.step"] and session.state["loss_scale.skipped"] < 6:
+        session.run({"x": GOOD["x"]})
+    skipped, name = session.state["loss_scale.skipped"], "small/kernel.velocity"
+    assert skipped > 0
+    assert 1 < session.state["loss_scale.room"] * 4.0**skipped < 1.001
+    assert_close(session.state[name], exact.state[name], 1e-2)
+
+
+@pytest.mark.parametrize("gradient", [1e-9, 1e6])
+def test_the_optimizer_gets_a_float16_parameter_s_gradient_in_float32(gradient):
+    w = gr.parameter("w", np.zeros((5, 1)), dtype="float16")
+    y = (gr.constant(np.ones((1, 5)), "float16") @ w).astype("float32")
+    session = start(
+        gr.training_step(gr.Graph({"loss": gr.sum(y) * gradient}), optim.SGD(1 / gradient))
+    )
+    session.run({})
+    assert_close(session.state["w"], -np.ones((5, 1)), 2e-3)
 
 
 def test_a_saved_step_refreshes_as_a_session_does():
