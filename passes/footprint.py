@@ -14,7 +14,7 @@ from gradir.ir.graph import body_graph
 from gradir.ir.leaves import placeholder
 from gradir.ops.elementwise import Identity, StopGradient
 from gradir.ops.shape import Reshape
-from gradir.passes.layout.typical import TypicalSizes
+from gradir.passes.typical import TypicalSizes
 
 ByteSize: TypeAlias = Callable[[Tensor], int]
 _VIEWS = (Effect, Identity, Reshape, StopGradient)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -27,6 +28,8 @@ from gradir.ir import (
 from gradir.ir.dims import is_negative
 from gradir.ir.types import normalize_axes
 from gradir.ops.creation import as_tensor, constant
+
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -115,6 +118,10 @@ def _broadcast_gradient(op: Broadcast, g: Tensor, y: Tensor, x: Tensor) -> tuple
     # Splitting each axis into (copies, original) is right whether or not it was stretched.
     split = g.reshape([size for old, new in pairs for size in (new // old, old)])
     return (split.sum(range(0, split.ndim, 2)),)
+
+
+def pick(items: Sequence[Item], order: Sequence[int]) -> tuple[Item, ...]:
+    return tuple(items[index] for index in order)
 
 
 def inverse_order(order: Sequence[int]) -> tuple[int, ...]:

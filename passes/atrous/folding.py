@@ -16,11 +16,10 @@ from gradir.ir import Dim, Graph, Node, Shape, Tensor, derived_from, transform
 from gradir.ir.dims import never_negative
 from gradir.ops.blocking import Blocking, Reblock
 from gradir.ops.convolution import ConvFilterGradient, Convolution
-from gradir.ops.shape import Transpose
+from gradir.ops.shape import Transpose, pick
 from gradir.ops.slicing import Pad, Pads, pad_or_crop
 from gradir.passes.atrous.pixels import PixelAxes, maps_pixels, pixel_operands, resized, sums_pixels
 from gradir.passes.forms.geometry import Geometry, Part, padded_to_fit, parts_of
-from gradir.passes.layout.axes import pick
 from gradir.passes.report import note
 
 

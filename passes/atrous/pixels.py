@@ -11,9 +11,8 @@ from gradir.ops.convolution import ConvFilterGradient, Convolution
 from gradir.ops.elementwise import Elementwise
 from gradir.ops.normalization import Normalization
 from gradir.ops.reduction import Max, Reduction, Sum
-from gradir.ops.shape import Transpose
+from gradir.ops.shape import Transpose, pick
 from gradir.ops.slicing import Concat, Slice, replace_at
-from gradir.passes.layout.axes import pick
 from gradir.passes.layout.regions import Frame
 
 

@@ -14,10 +14,9 @@ from gradir.ir import Dim, Graph, Node, Shape, Tensor, product, rebuild, transfo
 from gradir.ops.blocking import Blocking, Reblock
 from gradir.ops.convolution import ConvFilterGradient, Convolution
 from gradir.ops.elementwise import Elementwise, Identity
-from gradir.ops.shape import Reshape, Transpose, inverse_order, with_rank
+from gradir.ops.shape import Reshape, Transpose, inverse_order, pick, with_rank
 from gradir.ops.slicing import Pad, Pads, Slice, pad_or_crop
 from gradir.passes.forms.geometry import Part, parts_of
-from gradir.passes.layout.axes import pick
 
 _LONGEST_CHAIN = 10
 Order = tuple[int, ...]

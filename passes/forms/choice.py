@@ -16,8 +16,8 @@ from gradir.passes.forms.forms import DIRECT, Form, fast_forms
 from gradir.passes.forms.geometry import Geometry, Part, parts_of, result_part
 from gradir.passes.forms.problem import Problem
 from gradir.passes.layout.transposes import permutable_regions
-from gradir.passes.layout.typical import TypicalSizes
 from gradir.passes.report import note
+from gradir.passes.typical import TypicalSizes
 
 Timer: TypeAlias = Callable[[Graph], float]
 """The seconds that a graph takes on the device."""

@@ -15,11 +15,10 @@ import numpy as np
 from gradir import ops
 from gradir.ir import Array, Composite, Dim, Shape, Tensor, TensorType, ceil_divide, product
 from gradir.ops.convolution import Conv, ConvInputGradient
-from gradir.ops.shape import inverse_order
+from gradir.ops.shape import inverse_order, pick
 from gradir.ops.slicing import pad_or_crop
 from gradir.ops.window import Window
 from gradir.passes.forms.algorithms import Algorithm, algorithm, joint_matrix
-from gradir.passes.layout.axes import pick
 
 _MOST_JOINT_PRODUCTS = 40
 """Up to here, one matrix for all axes costs less than the passes over memory that it saves."""

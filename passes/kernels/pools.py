@@ -34,9 +34,9 @@ from gradir.ops.shape import Reshape
 from gradir.ops.slicing import pad_or_crop
 from gradir.ops.window import Window
 from gradir.passes.kernels.finite import singular_tensors
-from gradir.passes.layout.typical import TypicalSizes
 from gradir.passes.report import note
 from gradir.passes.simplification import simplify
+from gradir.passes.typical import TypicalSizes
 
 _LEAST_ROW = 64
 """With fewer planes than this, onnxruntime's cost for each row outweighs the gain."""

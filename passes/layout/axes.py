@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TypeVar
 
 from gradir.ir import Op
 from gradir.ops.activation import AlongAxis
@@ -12,14 +11,8 @@ from gradir.ops.blocking import Reblock
 from gradir.ops.elementwise import Elementwise
 from gradir.ops.normalization import Normalization
 from gradir.ops.reduction import ArgMax, Reduction
-from gradir.ops.shape import Broadcast
+from gradir.ops.shape import Broadcast, pick
 from gradir.ops.slicing import Concat, Flip, Pad, Slice
-
-Item = TypeVar("Item")
-
-
-def pick(items: Sequence[Item], order: Sequence[int]) -> tuple[Item, ...]:
-    return tuple(items[index] for index in order)
 
 
 def reordered(op: Op, order: Sequence[int]) -> Op | None:

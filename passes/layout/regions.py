@@ -11,8 +11,7 @@ from dataclasses import dataclass, field
 from typing import Protocol, TypeAlias
 
 from gradir.ir import Graph, Node, Tensor
-from gradir.ops.shape import Transpose, inverse_order
-from gradir.passes.layout.axes import pick
+from gradir.ops.shape import Transpose, inverse_order, pick
 
 Frame: TypeAlias = tuple[int, ...]
 """For each axis of a tensor, which of the region's axes it is."""

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from gradir import ops
 from gradir.ir import Graph, Node, Tensor, rebuild, transform
 from gradir.ops.blocking import Reblock
-from gradir.ops.shape import Transpose, inverse_order, with_rank
-from gradir.passes.layout.axes import pick, reordered
+from gradir.ops.shape import Transpose, inverse_order, pick, with_rank
+from gradir.passes.layout.axes import reordered
 from gradir.passes.layout.regions import Frame, Region, find_regions, operand_frame
-from gradir.passes.layout.typical import TypicalSizes
 from gradir.passes.report import note
+from gradir.passes.typical import TypicalSizes
 
 
 class _AnyOrder:
