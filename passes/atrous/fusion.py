@@ -14,7 +14,7 @@ from gradir.ops.blocking import Blocking, Reblock
 from gradir.ops.convolution import Convolution
 from gradir.ops.shape import with_rank
 from gradir.passes.atrous.pixels import PixelAxes, maps_pixels, pixel_operands, resized, sums_pixels
-from gradir.passes.forms.geometry import Geometry, Part, by, parts_of
+from gradir.passes.forms.geometry import Geometry, Part, format_dims, images_of, parts_of
 from gradir.passes.layout.regions import Frame, Region, find_regions, operand_frame
 from gradir.passes.report import note
 
@@ -71,7 +71,7 @@ class _SamePixels:
 def fuse(graph: Graph, dilated: Collection[Node]) -> Graph:
     """`graph` with the `dilated` nodes of the trio as plain ones on blocked images."""
     convolutions = {node: Geometry.of(node) for node in graph.nodes if node in dilated}
-    seeds = [x for node in convolutions for x in _images(node).values()]
+    seeds = [x for node in convolutions for x in images_of(node).values()]
     between: dict[Node, tuple[Frame, Blocking, Shape]] = {}
     results = set(graph.results)
     for region in find_regions(graph, seeds, _SamePixels):
@@ -95,10 +95,6 @@ def fuse(graph: Graph, dilated: Collection[Node]) -> Graph:
     return transform(graph, lower)
 
 
-def _images(node: Node) -> dict[Part, Tensor]:
-    return {part: x for part, x in parts_of(node).items() if part is not Part.FILTER}
-
-
 def _cheapest_blocking(
     graph: Graph, region: Region, convolutions: Mapping[Node, Geometry], results: set[Tensor]
 ) -> Blocking:
@@ -109,7 +105,7 @@ def _cheapest_blocking(
         wanted = [plain] if x in results else []
         for node in region.outsiders(graph, x):
             parts = (
-                [part for part, y in _images(node).items() if y is x]
+                [part for part, y in images_of(node).items() if y is x]
                 if node in convolutions
                 else []
             )
@@ -125,7 +121,7 @@ def _lower_convolution(
     axes = PixelAxes.of(tuple(range(node.outputs[0].ndim)))
     layouts = {
         part: _Layout(blocking_of(part), axes, (geometry.batch, *x.shape[2:]))
-        for part, x in _images(node).items()
+        for part, x in images_of(node).items()
     }
     *given, result = parts_of(node)
     known = {
@@ -162,7 +158,7 @@ def _label_regions(
     for number, nodes in enumerate(nx.connected_components(blocked), 1):
         members = [convolutions[node] for node in nodes if node in convolutions]
         blocks = sorted({geometry.blocking(Part.OUTPUT).block for geometry in members})
-        label = f"space-to-batch {', '.join(map(by, blocks))} #{number}"
+        label = f"space-to-batch {', '.join(map(format_dims, blocks))} #{number}"
         labels |= dict.fromkeys(nodes, label)
         scopes = sorted({n.origin.scope for n in nodes if n in convolutions} - {""})
         note(

@@ -16,7 +16,7 @@ from gradir.ops.convolution import ConvFilterGradient, Convolution
 from gradir.ops.elementwise import Elementwise, Identity
 from gradir.ops.shape import Reshape, Transpose, inverse_order, pick, with_rank
 from gradir.ops.slicing import Pad, Pads, Slice, pad_or_crop
-from gradir.passes.forms.geometry import Part, parts_of
+from gradir.passes.forms.geometry import images_of
 
 _LONGEST_CHAIN = 10
 Order = tuple[int, ...]
@@ -69,7 +69,7 @@ class _Match:
 def recognize_blocks(graph: Graph) -> Graph:
     """`graph` with `Reblock` for the chains that lead into convolutions, and out of them."""
     operands = [
-        x for node in graph.nodes if isinstance(node.op, Convolution) for x in _images(node)
+        x for node in graph.nodes if isinstance(node.op, Convolution) for x in _image_operands(node)
     ]
     if not any(_match(after, before) for x in operands for _, before, after in _chains(x)):
         return graph
@@ -86,7 +86,7 @@ class _Recognition:
         self._new.update(zip(node.inputs, operands, strict=True))
         op, y = node.op, node.outputs[0]
         if isinstance(op, Convolution):
-            entered = {x: z for x in _images(node) if (z := self._enter(x)) is not None}
+            entered = {x: z for x in _image_operands(node) if (z := self._enter(x)) is not None}
             is_blocked = entered or any(x in self._blocked for x in node.inputs)
             if is_blocked and not isinstance(op, ConvFilterGradient):
                 self._blocked[y] = tuple(range(y.ndim))
@@ -128,9 +128,9 @@ class _Recognition:
         return None
 
 
-def _images(node: Node) -> list[Tensor]:
+def _image_operands(node: Node) -> list[Tensor]:
     """The operands of one of the convolution trio that are not filters."""
-    return [x for part, x in parts_of(node).items() if part is not Part.FILTER and x in node.inputs]
+    return [x for x in images_of(node).values() if x in node.inputs]
 
 
 def _crops(y: Tensor) -> Pads | None:

@@ -13,7 +13,7 @@ from gradir.ops.convolution import Convolution
 from gradir.ops.shape import Transpose
 from gradir.passes.forms.cost import copy_cost, estimate, fixed_tensors
 from gradir.passes.forms.forms import DIRECT, Form, fast_forms
-from gradir.passes.forms.geometry import Geometry, Part, parts_of, result_part
+from gradir.passes.forms.geometry import Geometry, Part, images_of, parts_of, result_part
 from gradir.passes.forms.problem import Problem
 from gradir.passes.layout.transposes import permutable_regions
 from gradir.passes.report import note
@@ -46,8 +46,7 @@ class Trio:
 
     @property
     def images(self) -> list[tuple[Part, Tensor]]:
-        found = {pair: None for node in self.nodes for pair in parts_of(node).items()}
-        return [(part, x) for part, x in found if part is not Part.FILTER]
+        return list(dict.fromkeys(pair for node in self.nodes for pair in images_of(node).items()))
 
 
 @dataclass(frozen=True)

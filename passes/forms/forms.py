@@ -14,7 +14,7 @@ from gradir import ops
 from gradir.ir import Array, Tensor, product
 from gradir.ops.products import MatMul
 from gradir.passes.forms.algorithms import is_winograd, joint_matrix
-from gradir.passes.forms.geometry import Geometry, Part, by
+from gradir.passes.forms.geometry import Geometry, Part, format_dims
 from gradir.passes.forms.patches import Patches
 from gradir.passes.forms.tiles import (
     RestoreTiles,
@@ -78,7 +78,7 @@ class Tiled(Form):
             return "matrix product"
         taps = max(-(-k // s) for k, s in zip(window.kernel, window.strides, strict=True))
         method = "Winograd" if is_winograd(self.tile, taps) else "Fourier"
-        return f"{method} F({by(tiles)}, {by(window.kernel)})"
+        return f"{method} F({format_dims(tiles)}, {format_dims(window.kernel)})"
 
     def _axes(self, geometry: Geometry) -> tuple[TiledAxis, ...]:
         window = geometry.window
@@ -131,10 +131,19 @@ def from_pixel_major(x: Tensor) -> Tensor:
     return ops.transpose(x, [x.ndim - 2, x.ndim - 1, *range(x.ndim - 2)])
 
 
+def to_taps_first(w: Tensor) -> Tensor:
+    """From (O, C, *kernel) to (*kernel, C, O)."""
+    return ops.transpose(w, [*range(2, w.ndim), 1, 0])
+
+
+def from_taps_first(w: Tensor) -> Tensor:
+    return ops.transpose(w, [w.ndim - 1, w.ndim - 2, *range(w.ndim - 2)])
+
+
 def _spread_filter(weights: Array, w: Tensor) -> Tensor:
     """From (O, C, *kernel) to (products, C, O)."""
     filters, channels = w.shape[:2]
-    taps = ops.transpose(w, [*range(2, w.ndim), 1, 0]).reshape(weights.shape[1], channels * filters)
+    taps = to_taps_first(w).reshape(weights.shape[1], channels * filters)
     return (weights @ taps if weights.size > 1 else taps).reshape(len(weights), channels, filters)
 
 
@@ -144,4 +153,4 @@ def _collect_filter(weights: Array, spread: Tensor, geometry: Geometry) -> Tenso
     taps = (weights.T @ flat if weights.size > 1 else flat).reshape(
         *geometry.window.kernel, *spread.shape[1:]
     )
-    return ops.transpose(taps, [taps.ndim - 1, taps.ndim - 2, *range(taps.ndim - 2)])
+    return from_taps_first(taps)

@@ -32,6 +32,11 @@ def parts_of(node: Node) -> dict[Part, Tensor]:
     return dict(zip(_PARTS[type(node.op)], node.inputs + node.outputs, strict=True))
 
 
+def images_of(node: Node) -> dict[Part, Tensor]:
+    """Those of its parts that are not the filter."""
+    return {part: x for part, x in parts_of(node).items() if part is not Part.FILTER}
+
+
 def result_part(node: Node) -> Part:
     return _PARTS[type(node.op)][-1]
 
@@ -125,9 +130,10 @@ class Geometry:
 
     def __str__(self) -> str:
         window = self.window
-        words = [f"{by(window.kernel)} convolution of {by(self.shape(Part.INPUT))}"]
-        words += [f"stride {by(window.strides)}"] * window.is_strided
-        words += [f"rate {by(window.dilations)}"] * window.is_dilated
+        kernel, image = format_dims(window.kernel), format_dims(self.shape(Part.INPUT))
+        words = [f"{kernel} convolution of {image}"]
+        words += [f"stride {format_dims(window.strides)}"] * window.is_strided
+        words += [f"rate {format_dims(window.dilations)}"] * window.is_dilated
         words += [f"{self.groups} groups"] * (self.groups > 1)
         return ", ".join(words)
 
@@ -138,5 +144,6 @@ def padded_to_fit(window: Window, befores: list[Dim], size: Shape, output_size: 
     return replace(window, pads=tuple((a, m + extent - 1 - n - a) for a, n, m, extent in axes))
 
 
-def by(dims: Shape) -> str:
+def format_dims(dims: Shape) -> str:
+    """As in 8x32x32."""
     return "x".join(str(dim) if str(dim).isalnum() else f"({dim})" for dim in dims)

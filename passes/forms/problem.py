@@ -8,7 +8,13 @@ import numpy as np
 
 from gradir import ops
 from gradir.ir import Graph, Tensor, Variable
-from gradir.passes.forms.forms import Form, from_pixel_major, to_pixel_major
+from gradir.passes.forms.forms import (
+    Form,
+    from_pixel_major,
+    from_taps_first,
+    to_pixel_major,
+    to_taps_first,
+)
 from gradir.passes.forms.geometry import Geometry, Part
 from gradir.passes.simplification import simplify
 
@@ -28,7 +34,7 @@ class Problem:
             others = {part: x for part, x in known.items() if part is not result}
             y = form.build(self.geometry, result, others)
             if result is Part.FILTER:
-                y = ops.transpose(y, [*range(2, y.ndim), 1, 0])
+                y = to_taps_first(y)
             elif form.is_pixel_major:
                 y = to_pixel_major(y)
             outputs[f"new {result.value}"] = y
@@ -43,5 +49,4 @@ class Problem:
         if self.has_fixed_filter:
             ones = np.broadcast_to(np.float32(1), tuple(map(int, shape)))
             return Variable(part.value, ones, trainable=False)()
-        taps_first = ops.input(part.value, (*space, second, first))
-        return ops.transpose(taps_first, [len(shape) - 1, len(shape) - 2, *range(len(space))])
+        return from_taps_first(ops.input(part.value, (*space, second, first)))
