@@ -16,8 +16,9 @@ from benchmarks import harness
 from gradir import nn
 from gradir.ir import Target
 from gradir.passes import simplify
-from gradir.runtime.devices import Settings, require_device
+from gradir.runtime.devices import require_device
 from gradir.runtime.executable import Executable
+from gradir.runtime.loading import Settings
 
 
 class Layer(NamedTuple):

@@ -14,7 +14,8 @@ from benchmarks import harness
 from benchmarks.frameworks.in_gradir import Layers
 from benchmarks.workloads import Data, atrous_stack
 from gradir.onnx.conventions import IR_VERSION, OPSET
-from gradir.runtime.devices import Settings, open_session, require_device
+from gradir.runtime.devices import require_device
+from gradir.runtime.loading import Settings, open_session
 
 SHAPE, DEPTH, RATES = (8, 32, 32, 128), 4, (2, 4)
 

@@ -11,7 +11,8 @@ from gradir.ir.graph import require_graph
 from gradir.passes import pipeline, reduce_memory, simplify
 from gradir.passes.report import Report
 from gradir.runtime import CudaOptions, Session
-from gradir.runtime.devices import DEFAULT_SETTINGS, choose_target, require_device
+from gradir.runtime.devices import choose_target, require_device
+from gradir.runtime.loading import DEFAULT_SETTINGS
 from gradir.runtime.tuning import DeviceTimer
 
 

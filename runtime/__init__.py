@@ -1,7 +1,7 @@
 """Runs and trains graphs on onnxruntime."""
 
 from gradir.runtime.checkpoints import load_checkpoint, save_checkpoint
-from gradir.runtime.devices import CudaOptions
+from gradir.runtime.loading import CudaOptions
 from gradir.runtime.metrics import evaluate
 from gradir.runtime.profiling import Profile, profile
 from gradir.runtime.session import Session

@@ -19,7 +19,7 @@ from gradir.onnx.serializing import is_too_large, serialize
 from gradir.ops.fence import Fence
 from gradir.passes import peak_memory
 from gradir.runtime.bindings import Bindings
-from gradir.runtime.devices import (
+from gradir.runtime.loading import (
     DEFAULT_SETTINGS,
     Settings,
     open_session,

@@ -16,8 +16,9 @@ from gradir.ir.errors import FeedError
 from gradir.ir.graph import require_graph
 from gradir.passes.pipeline import Options, fix_sizes, optimize
 from gradir.passes.precision.refresh import REFRESH, assume_refresh
-from gradir.runtime.devices import CudaOptions, Settings, require_device
+from gradir.runtime.devices import require_device
 from gradir.runtime.executable import Executable
+from gradir.runtime.loading import CudaOptions, Settings
 from gradir.runtime.state import StateBuffers
 from gradir.runtime.tuning import DeviceTimer
 

@@ -18,7 +18,7 @@ from gradir.files import write_atomically
 from gradir.ir import Graph, Target
 from gradir.ir.errors import FileError
 from gradir.onnx.export import export
-from gradir.runtime.devices import Settings, open_session
+from gradir.runtime.loading import Settings, open_session
 
 _LEAST_RUNS, _MOST_RUNS, _SECONDS = 3, 50, 0.1
 

@@ -8,7 +8,8 @@ from gradir import nn
 from gradir.ir import CPU, CUDA, evaluate
 from gradir.passes.forms import choose_forms_by
 from gradir.passes.forms.choice import Chooser
-from gradir.runtime.devices import DEFAULT_SETTINGS, cuda_problem
+from gradir.runtime.devices import cuda_problem
+from gradir.runtime.loading import DEFAULT_SETTINGS
 from gradir.runtime.tuning import DeviceTimer
 from tests.support.checks import assert_all_close
 

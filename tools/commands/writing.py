@@ -16,7 +16,7 @@ from gradir.onnx import conventions
 from gradir.onnx.declarations import copy_declarations
 from gradir.onnx.reading import external_files, read_model
 from gradir.runtime.arrays import read_safetensors
-from gradir.runtime.devices import load_problem
+from gradir.runtime.loading import load_problem
 from gradir.tools.commands import flags
 from gradir.tools.commands.printing import say
 

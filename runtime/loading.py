@@ -1,0 +1,127 @@
+"""Opens onnxruntime sessions, with the settings that gradir offers."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import onnxruntime as ort
+
+from gradir.ir import CPU, OptionError, Target, require_choice
+from gradir.ir.errors import DeviceError
+from gradir.ir.options import require_count
+
+CUDA_PROVIDER = "CUDAExecutionProvider"
+FATAL_ONLY = 4  # failures reach the user as exceptions, not as log lines too
+_CUDNN_SEARCHES = ("exhaustive", "heuristic", "default")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CudaOptions:
+    """How a session uses a GPU. On the CPU they have no effect."""
+
+    tf32: bool = True
+    """Round the operands of float32 products and convolutions to 10 bits, for speed."""
+    graphs: bool = True
+    """Replay a run as one CUDA graph, where its shapes are static and it has no control flow."""
+    cudnn_search: str = "exhaustive"
+    """How cuDNN picks a convolution's algorithm: "exhaustive", "heuristic" or "default"."""
+    cudnn_max_workspace: bool = True
+    """Let cuDNN use as much scratch memory as its fastest algorithm wants."""
+
+    def __post_init__(self) -> None:
+        require_choice("cudnn_search", self.cudnn_search, _CUDNN_SEARCHES)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """What onnxruntime is told, besides the model and the device."""
+
+    threads: int | None = None
+    cuda: CudaOptions = CudaOptions()
+    trace: Path | None = None
+    """Where to record the time of every kernel: the start of a file's name."""
+    frugal: bool = False
+    """Follow the graph's order, and free each tensor after its last use."""
+    verbatim: bool = False
+    """Run the nodes as they stand, without onnxruntime's own optimiser."""
+    pooled: bool = False
+    """Take host memory from one pool for the whole process, which is never given back."""
+
+    def __post_init__(self) -> None:
+        if self.threads is not None:
+            require_count("threads", self.threads)
+        if not isinstance(self.cuda, CudaOptions):
+            raise OptionError(f"cuda must be a gr.runtime.CudaOptions(), not {self.cuda!r}")
+
+
+DEFAULT_SETTINGS = Settings()
+
+
+def open_session(model: bytes | Path, target: Target, settings: Settings = DEFAULT_SETTINGS) -> Any:
+    options = ort.SessionOptions()
+    options.log_severity_level = FATAL_ONLY
+    options.intra_op_num_threads = settings.threads or 0
+    if settings.frugal:
+        options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+        # The pattern takes a second block as large as the peak, and reuse holds on to each freed
+        # buffer until a tensor of the same shape comes along.
+        options.enable_mem_pattern = options.enable_mem_reuse = False
+    if settings.verbatim:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if settings.pooled:
+        _create_pool()
+        options.add_session_config_entry("session.use_env_allocators", "1")
+    if settings.trace:
+        options.enable_profiling, options.profile_file_prefix = True, str(settings.trace)
+    providers: list[Any] = ["CPUExecutionProvider"]
+    if target.is_cuda:
+        providers.insert(0, (CUDA_PROVIDER, _provider_options(target, settings.cuda)))
+    session = ort.InferenceSession(model, options, providers=providers, enable_fallback=0)
+    if target.is_cuda and CUDA_PROVIDER not in session.get_providers():
+        raise DeviceError(f"onnxruntime fell back from {target} to the CPU")
+    return session
+
+
+def optimized_by_onnxruntime(model: bytes) -> bytes:
+    """The model as onnxruntime would run it on this machine's CPU."""
+    with TemporaryDirectory() as folder:
+        options = ort.SessionOptions()
+        options.log_severity_level, options.intra_op_num_threads = FATAL_ONLY, 1
+        options.enable_mem_reuse = False
+        options.optimized_model_filepath = str(Path(folder, "optimized.onnx"))
+        ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        return Path(options.optimized_model_filepath).read_bytes()
+
+
+def load_problem(model: Path) -> str | None:
+    """Why onnxruntime cannot load the file, or None."""
+    try:
+        open_session(model, CPU, Settings(threads=1))
+    except Exception as error:  # onnxruntime's errors share no base class
+        return str(error).rpartition(" : ")[2].replace(str(model), model.name).strip()
+    return None
+
+
+@cache
+def _create_pool() -> None:
+    host = ort.OrtMemoryInfo(
+        "Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT
+    )
+    with contextlib.suppress(Exception):  # the program has registered a pool of its own
+        ort.create_and_register_allocator(host, None)
+
+
+def _provider_options(target: Target, cuda: CudaOptions) -> dict[str, int | str]:
+    return {
+        # 0 is the default, and naming a device can make onnxruntime warn about plugins.
+        **({"device_id": target.index} if target.index else {}),
+        "use_tf32": int(cuda.tf32),
+        "enable_cuda_graph": int(cuda.graphs),
+        "cudnn_conv_algo_search": cuda.cudnn_search.upper(),
+        "cudnn_conv_use_max_workspace": int(cuda.cudnn_max_workspace),
+    }
