@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable
-from fnmatch import fnmatchcase
 
 from gradir import ops
 from gradir.autodiff.reverse import require_connected, require_differentiable, seed_for
-from gradir.ir import Graph, GraphError, OptionError, derived_from
-from gradir.ir.errors import suggest
+from gradir.ir import Graph, GraphError, derived_from
+from gradir.ir.options import select_names
 from gradir.ops.statistics import widened
 from gradir.passes.precision import LossScaleLike, backward, with_precision
 
@@ -61,15 +60,3 @@ def differentiate(
         outputs={**graph.outputs, **added, **found.outputs},
         inputs=[*graph.inputs.values(), *weights],
     )
-
-
-def select_names(patterns: str | Iterable[str], known: Iterable[str], what: str) -> list[str]:
-    """The known names that match. A pattern that is itself a name means only that one."""
-    names = dict.fromkeys(known)
-    selected: list[str] = []
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
-        matches = [pattern] if pattern in names else [n for n in names if fnmatchcase(n, pattern)]
-        if not matches:
-            raise OptionError(f"no {what} matches {pattern!r}", hint=suggest(pattern, names))
-        selected += matches
-    return list(dict.fromkeys(selected))

@@ -9,8 +9,8 @@ from gradir.autodiff.reverse import require_connected, require_differentiable, s
 from gradir.ir import Graph, GraphError, OptionError, Role, Tensor
 from gradir.ir.errors import DisconnectedGradientError
 from gradir.ir.graph import require_graph
+from gradir.ir.options import select_names
 from gradir.optim import Optimizer
-from gradir.passes.differentiation import select_names
 from gradir.passes.memory.modes import parse_memory
 from gradir.passes.precision import LossScaleLike, backward, with_precision
 from gradir.passes.simplification import simplify

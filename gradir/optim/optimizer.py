@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from fnmatch import fnmatchcase
 from functools import reduce
 from operator import add
 from typing import ClassVar
@@ -12,9 +11,8 @@ from typing import ClassVar
 import numpy as np
 
 from gradir import ops
-from gradir.ir import FLOAT32, DType, OptionError, Role, Tensor, derived_from
-from gradir.ir.errors import suggest
-from gradir.ir.options import require_non_negative, require_positive
+from gradir.ir import FLOAT32, DType, Role, Tensor, derived_from
+from gradir.ir.options import require_non_negative, require_positive, select_names
 from gradir.ir.origin import Origin, current_origin, new_site
 from gradir.optim.schedules import Rate, rate_at, require_rate
 
@@ -72,7 +70,8 @@ class Optimizer:
     def updates(self, gradients: Mapping[Tensor, Tensor]) -> dict[Tensor, Tensor]:
         """Given each parameter's gradient, the next value of each and of the optimizer's state."""
         dtype = np.result_type(FLOAT32, *{w.dtype for w in gradients})
-        exempt = self._exempt_from_decay([str(w.name) for w in gradients])
+        names = [str(w.name) for w in gradients]
+        exempt = set(select_names(self.no_decay, names, "trained parameter"))
         with derived_from(_shared_origin()):
             count = ops.state(f"{_NAME}.step", 0)
             step = Step(rate_at(self.learning_rate, count.astype(dtype)), {count: count + 1})
@@ -98,16 +97,6 @@ class Optimizer:
             return None
         squares = [ops.sum(ops.square(g.astype(dtype))) for g in gradients.values()]
         return ops.minimum(self.clip_norm / (ops.sqrt(reduce(add, squares)) + _LEAST_NORM), 1)
-
-    def _exempt_from_decay(self, names: Sequence[str]) -> set[str]:
-        exempt: set[str] = set()
-        for pattern in [self.no_decay] if isinstance(self.no_decay, str) else self.no_decay:
-            matches = [n for n in names if n == pattern or fnmatchcase(n, pattern)]
-            if not matches:
-                cause = f"no trained parameter matches {pattern!r} in no_decay"
-                raise OptionError(cause, hint=suggest(pattern, names))
-            exempt.update(matches)
-        return exempt
 
 
 def _shared_origin() -> Origin:

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from gradir import nn, ops
 from gradir.autodiff.reverse import require_differentiable
 from gradir.ir import (
-    FLOAT16,
     FLOAT32,
     Graph,
     GraphError,
@@ -18,12 +17,13 @@ from gradir.ir import (
     upstream,
 )
 from gradir.ir.errors import DisconnectedGradientError, suggest
+from gradir.ir.options import select_names
 from gradir.ir.rewrite import substitute_tensors
 from gradir.ir.types import normalize_axis
 from gradir.ops.activation import LogSoftmax, Softmax
 from gradir.ops.elementwise import Cast, Identity
 from gradir.ops.shape import Reshape, Transpose
-from gradir.passes.differentiation import select_names
+from gradir.ops.statistics import widened
 
 LOSS, LABELS, TARGET = "loss", "labels", "target"
 
@@ -88,21 +88,17 @@ def _named_loss(model: Graph, name: str, of: str | None) -> Tensor:
 
 
 def _mse(y: Tensor) -> dict[str, Tensor]:
-    error = _widened(y) - _widened(ops.input(TARGET, y.shape, y.dtype))
+    error = widened(y) - widened(ops.input(TARGET, y.shape, y.dtype))
     return {LOSS: ops.mean(ops.square(error))}
 
 
 def _cross_entropy(y: Tensor, axis: int) -> dict[str, Tensor]:
-    logits = ops.moveaxis(_widened(_logits(y, axis)), axis, -1)
+    logits = ops.moveaxis(widened(_logits(y, axis)), axis, -1)
     labels = ops.input(LABELS, logits.shape[:-1], "int64")
     return {
         LOSS: ops.mean(nn.sparse_softmax_cross_entropy_with_logits(labels, logits)),
         "accuracy": ops.mean(ops.equal(ops.argmax(logits, -1), labels).astype(FLOAT32)),
     }
-
-
-def _widened(x: Tensor) -> Tensor:
-    return x.astype(FLOAT32) if x.dtype == FLOAT16 else x
 
 
 def _class_axis(y: Tensor, given: int | None) -> int:
