@@ -25,11 +25,10 @@ from gradir.ir import (
     Role,
     Tensor,
     derived_from,
-    transform,
     upstream,
 )
 from gradir.ir.origin import new_site
-from gradir.ir.rewrite import substitute_tensors
+from gradir.ir.rewrite import bypass, substitute_tensors
 from gradir.ops.random import SEED
 from gradir.ops.slicing import split_by_sizes
 
@@ -49,9 +48,7 @@ class Split:
 
 
 def split_step(step: Graph) -> Split:
-    step = transform(
-        step, lambda node, operands: operands[:1] if isinstance(node.op, Assign) else None
-    )
+    step = bypass(step, Assign)
     step = step.replace(outputs={k: _as_float(y) for k, y in step.outputs.items() if y.size == 1})
     local = _shard_tensors(step)
     own_checks = [pair for pair in step.checks if pair[1] in local]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 
 from gradir.ir import Array, Constant, Graph, Node, Target, Tensor, rebuild
-from gradir.ir.effects import Effect
+from gradir.ir.effects import Effect, value_operands
 from gradir.ir.leaves import placeholder
 from gradir.passes.footprint import ByteSize, byte_sizes
 from gradir.runtime.executable import Executable
@@ -59,7 +59,7 @@ def _run(
     copies: dict[Tensor, Tensor] = {}
     feeds: dict[str, Array] = {}
     for node in nodes:
-        operands = node.inputs[:1] if isinstance(node.op, Effect) else node.inputs
+        operands = value_operands(node)
         for operand in operands:
             if isinstance(operand.op, Constant):
                 copies[operand] = operand

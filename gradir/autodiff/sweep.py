@@ -19,7 +19,7 @@ from gradir.ir import (
     register_gradient,
     upstream,
 )
-from gradir.ir.effects import Effect
+from gradir.ir.effects import value_operands
 from gradir.ir.errors import GradientError, ShapeError, UnimplementedGradientError
 from gradir.ir.leaves import placeholder
 from gradir.ir.registry import Contribution, gradient_rule
@@ -150,8 +150,7 @@ def depending_on(xs: Collection[Tensor], nodes: Sequence[Node]) -> set[Tensor]:
     """`xs` and the float tensors through which a gradient can flow back to them."""
     active = set(xs)
     for node in nodes:
-        operands = node.inputs[:1] if isinstance(node.op, Effect) else node.inputs
-        if not isinstance(node.op, StopGradient) and any(x in active for x in operands):
+        if not isinstance(node.op, StopGradient) and not active.isdisjoint(value_operands(node)):
             active.update(y for y in node.outputs if y.type.is_float)
     return active
 

@@ -12,7 +12,7 @@ from gradir.ir.emitter import Emitter
 from gradir.ir.errors import DTypeError, ShapeError
 from gradir.ir.op import Op
 from gradir.ir.registry import register_gradient
-from gradir.ir.tensor import Tensor
+from gradir.ir.tensor import Node, Tensor
 from gradir.ir.types import BOOL, Array, TensorType
 
 
@@ -57,3 +57,8 @@ def _effect_gradient(
     op: Effect, g: Tensor, y: Tensor, carrier: Tensor, *others: Tensor
 ) -> tuple[Tensor | None, ...]:
     return (g, *[None] * len(others))
+
+
+def value_operands(node: Node) -> tuple[Tensor, ...]:
+    """The operands that the node's results are made of. Of an effect, that is the carrier alone."""
+    return node.inputs[:1] if isinstance(node.op, Effect) else node.inputs

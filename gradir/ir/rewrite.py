@@ -12,6 +12,7 @@ from gradir.ir.tensor import Node, Tensor
 from gradir.ir.traversal import upstream
 
 if TYPE_CHECKING:
+    from gradir.ir.effects import Effect
     from gradir.ir.graph import Graph
 
 Rewrite: TypeAlias = Callable[[Tensor], Tensor | None]
@@ -46,6 +47,11 @@ def transform(graph: Graph, replace: Replacer) -> Graph:
     """
     new = _replay(graph.nodes, {}, replace)
     return graph.replace(mapping=new.__getitem__)
+
+
+def bypass(graph: Graph, kind: type[Effect]) -> Graph:
+    """Take effects of this kind off the dataflow. The graph keeps those that it has collected."""
+    return transform(graph, lambda node, new: new[:1] if isinstance(node.op, kind) else None)
 
 
 def substitute_tensors(

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 from onnx import ModelProto, helper, numpy_helper
 
-from gradir.ir import CPU, Check, Graph, GraphError, Node, Target, transform
+from gradir.ir import CPU, Check, Graph, GraphError, Node, Target
+from gradir.ir.rewrite import bypass
 from gradir.onnx import conventions
 from gradir.onnx.half import round_explicitly
 from gradir.onnx.writer import GraphWriter, Names, value_info
@@ -66,10 +67,7 @@ def export(graph: Graph, target: Target = CPU, *, for_session: bool = False) -> 
 
 
 def _without_checks(graph: Graph) -> Graph:
-    if not graph.checks:
-        return graph
-    bypassed = transform(graph, lambda node, new: new[:1] if isinstance(node.op, Check) else None)
-    return bypassed.replace(checks=[])
+    return bypass(graph, Check).replace(checks=[]) if graph.checks else graph
 
 
 def _write_leaves(writer: GraphWriter, graph: Graph) -> None:

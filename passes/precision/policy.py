@@ -13,7 +13,7 @@ from fnmatch import fnmatchcase
 import numpy as np
 
 from gradir.ir import BOOL, FLOAT32, Constant, Graph, Node, Tensor
-from gradir.ir.effects import Effect
+from gradir.ir.effects import Effect, value_operands
 from gradir.onnx.half import EXACT_OPS
 from gradir.ops.arithmetic import Add, Mul, Sub
 from gradir.ops.elementwise import Cast
@@ -49,8 +49,7 @@ def float16_nodes(graph: Graph, is_exempt: Callable[[Node], bool]) -> set[Node]:
 
 def float_operands(node: Node) -> Sequence[Tensor]:
     """The operands whose element type the node computes in."""
-    operands = node.inputs[:1] if isinstance(node.op, Effect) else node.inputs
-    return [x for x in operands if x.type.is_float]
+    return [x for x in value_operands(node) if x.type.is_float]
 
 
 def scope_matches(scope: str, patterns: Iterable[str]) -> bool:

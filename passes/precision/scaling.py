@@ -18,10 +18,10 @@ from gradir.ir import (
     Role,
     Tensor,
     derived_from,
-    transform,
     upstream,
 )
 from gradir.ir.origin import Origin, new_site
+from gradir.ir.rewrite import bypass
 from gradir.ops.statistics import widened
 from gradir.passes.precision.adaptive import AdaptiveSweep
 from gradir.passes.precision.diagnostics import diagnostics
@@ -66,7 +66,7 @@ class Backward:
             checks=[(SKIPPED, finite), *graph.checks],
         )
         # An update that still rode on the dataflow could not be replaced.
-        step = transform(step, lambda node, new: new[:1] if isinstance(node.op, Assign) else None)
+        step = bypass(step, Assign)
         finite = step.checks[0][1]
         guarded = {}
         for name, value in step.updates.items():
