@@ -11,7 +11,7 @@ from gradir.ir import Composite, Graph, Op, Tensor, TensorType
 from gradir.ir.dims import substitute
 from gradir.ir.effects import Effect
 from gradir.ir.graph import body_graph
-from gradir.ir.leaves import placeholder
+from gradir.ir.leaves import placeholders
 from gradir.ops.elementwise import Identity, StopGradient
 from gradir.ops.shape import Reshape
 from gradir.passes.typical import TypicalSizes
@@ -79,6 +79,6 @@ def _inner_bytes(op: Op, operands: Sequence[TensorType], size: ByteSize) -> int:
     """What the nodes of a body or of an expansion need."""
     if op.bodies or not isinstance(op, Composite):
         return max(level for body in op.bodies for level in [0, *_live_bytes(body, size)])
-    inputs = [placeholder(type, f"operand_{index}") for index, type in enumerate(operands)]
+    inputs = placeholders(operands)
     result = op.expand(*inputs)
     return max(max(_live_bytes(body_graph(inputs, [result]), size)) - size(result), 0)

@@ -23,7 +23,7 @@ from gradir.ir import (
     rebuild,
     transform,
 )
-from gradir.ir.leaves import placeholder
+from gradir.ir.leaves import placeholders
 from gradir.onnx.opaque import RANDOM_OPS, Opaque
 from gradir.runtime.session import Session
 
@@ -45,7 +45,7 @@ class Delegated(Op):
 
     @cached_property
     def _session(self) -> Session:
-        inputs = [placeholder(type, f"operand_{i}") for i, type in enumerate(self.operands)]
+        inputs = placeholders(self.operands)
         outputs = {f"result_{i}": result for i, result in enumerate(self.op.apply(*inputs))}
         return Session(Graph(outputs, inputs=inputs), device=str(CPU))
 

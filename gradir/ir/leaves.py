@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -85,3 +86,8 @@ def frozen_copy(value: ArrayLike) -> Array:
 def placeholder(type: TensorType, name: str = "operand") -> Tensor:
     """An input that stands for an operand while a body or an expansion is built."""
     return Input(name, type)()
+
+
+def placeholders(types: Iterable[TensorType]) -> list[Tensor]:
+    """One for each type, with names that differ, as the inputs of a graph need."""
+    return [placeholder(type, f"operand_{index}") for index, type in enumerate(types)]

@@ -20,7 +20,7 @@ from gradir.ir import (
 )
 from gradir.ir.effects import Effect
 from gradir.ir.graph import body_graph
-from gradir.ir.leaves import NamedLeaf, placeholder
+from gradir.ir.leaves import NamedLeaf, placeholders
 from gradir.ir.origin import SHARED_SITE
 from gradir.ir.rewrite import substitute_tensors
 from gradir.ir.tensor import next_serial
@@ -103,7 +103,7 @@ class Trace:
 
     def body(self, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> Graph:
         """The graph from `inputs`, which must include all `reads`, to `results`."""
-        formal = [placeholder(t.type, f"operand_{index}") for index, t in enumerate(inputs)]
+        formal = placeholders(tensor.type for tensor in inputs)
         inner = dict(zip(inputs, formal, strict=True))
         for node in self._nodes:
             operands = [inner.get(tensor, tensor) for tensor in node.inputs]

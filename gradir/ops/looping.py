@@ -28,7 +28,7 @@ from gradir.ir import (
 )
 from gradir.ir.dims import is_negative
 from gradir.ir.graph import body_graph
-from gradir.ir.leaves import placeholder
+from gradir.ir.leaves import placeholders
 from gradir.ops import reduction
 from gradir.ops.bodies import Argument, Trace, evaluate_body, types_of
 from gradir.ops.branching import Cond, carry_effects
@@ -89,7 +89,7 @@ class Scan(Op):
         """onnxruntime's Scan fails on an empty sequence, so a length that may be 0 is tested."""
         if isinstance(self.length, int) and self.length > 0:
             return _NonEmptyScan(**self.attributes()).to_onnx(emit, *operands)
-        inputs = [placeholder(emit.type_of(x), f"operand_{i}") for i, x in enumerate(operands)]
+        inputs = placeholders(map(emit.type_of, operands))
         results = _NonEmptyScan(**self.attributes()).apply(*inputs)
         empty = [zeros(y.shape, y.dtype) for y in results[self.carried :]]
         skip = body_graph(inputs, [*inputs[: self.carried], *empty])
