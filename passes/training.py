@@ -52,6 +52,11 @@ def training_step(
     return found.step(graph, _all_updates(graph, optimizer.updates(gradients)))
 
 
+def is_training_step(graph: Graph) -> bool:
+    """Whether it changes a parameter, and not only other state, such as dropout's counter."""
+    return not graph.updates.keys().isdisjoint(graph.parameters)
+
+
 def _merge_derivatives(graph: Graph, loss: str) -> Graph:
     """Derivatives inside a loss repeat one another. Merged, they are differentiated only once."""
     if loss in graph.outputs and any(node.origin.role is Role.GRADIENT for node in graph.nodes):

@@ -14,6 +14,7 @@ from gradir.files import PathLike, write_atomically
 from gradir.ir import Array, Graph
 from gradir.ir.errors import FileError
 from gradir.ir.types import type_of_array
+from gradir.passes.training import is_training_step
 from gradir.runtime.arrays import read_safetensors
 from gradir.runtime.session import Session
 
@@ -56,7 +57,7 @@ class Checkpoint:
                 raise FileError(f"{foreign}: it has no {name!r}")
             if (found := type_of_array(self.state[name])) != tensor.type:
                 raise FileError(f"{foreign}: its {name!r} is {found}, not {tensor.type}")
-        if graph.updates.keys() & graph.parameters.keys():
+        if is_training_step(graph):
             for name in sorted(self.state.keys() - graph.variables.keys()):
                 raise FileError(f"{foreign}: it has {name!r}, which this one lacks")
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from gradir.ir import Array, Graph, GraphError
+from gradir.passes.training import is_training_step
 from gradir.runtime.batches import Batch, Data, as_batches
 from gradir.runtime.session import Session
 
@@ -53,7 +54,7 @@ def require_evaluation(session: Session) -> None:
     if not isinstance(session, Session):
         cause = f"evaluation needs a session, not a {type(session).__name__}"
         raise GraphError(cause, hint="make one with gr.compile")
-    if session.graph.updates.keys() & session.graph.parameters.keys():
+    if is_training_step(session.graph):
         hint = "compile the inference graph: graph.with_state(session.state)"
         raise GraphError("evaluating a training step would train it", hint=hint)
     if not scalar_outputs(session.graph):

@@ -67,7 +67,7 @@ def _scan_gradient(
     return list(map((by_carry | by_sequences | by_captures).get, range(len(operands))))
 
 
-def per_output(value: Any) -> Gradients:
+def per_output(value: Any) -> tuple[Any, ...]:
     """A rule's `g` or `y` as a tuple, for an op whose number of outputs varies."""
     return value if isinstance(value, tuple) else (value,)
 

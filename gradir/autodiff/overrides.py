@@ -65,7 +65,7 @@ class CustomGradient(Op):
 def _custom_gradient(
     op: CustomGradient, g: Any, y: Any, *operands: Tensor, wanted: Sequence[bool]
 ) -> list[Tensor | None]:
-    results = y if isinstance(y, tuple) else (y,)
+    results = per_output(y)
     first_other = op.count + len(op.backward.outputs)
     first_capture = first_other + op.closed_over
     for index in range(first_other, first_capture):

@@ -9,6 +9,7 @@ from functools import partial
 import gradir as gr
 from gradir import optim
 from gradir.onnx.importer.model import BATCH_NORM_MODES, load_for_training
+from gradir.passes.training import is_training_step
 from gradir.tools.commands import flags
 from gradir.tools.commands.objective import LOSS, with_loss
 from gradir.tools.commands.printing import with_prefix
@@ -45,7 +46,7 @@ def configure(parser: ArgumentParser) -> None:
 def load_objective(args: Namespace) -> gr.Graph:
     """The model with its loss."""
     model = load_for_training(args.model, args.batch_norm)
-    if model.updates.keys() & model.parameters.keys():
+    if is_training_step(model):
         hint = "give the model that it was made from"
         raise gr.GraphError(f"{args.model} is already a training step", hint=hint)
     if not model.parameters:
