@@ -16,7 +16,7 @@ import safetensors.numpy
 
 from gradir.files import PathLike, write_atomically
 from gradir.ir import Array
-from gradir.ir.errors import FileError, GradirError
+from gradir.ir.errors import FileError, GradirError, first_line
 
 SUFFIXES = (".npz", ".npy", ".safetensors")
 _KINDS = {"F": "f", "I": "i", "U": "u"}
@@ -124,5 +124,5 @@ def _reading(path: Path, what: str) -> Iterator[None]:
         if _is_pickled(error):
             hint = "save arrays of numbers with numpy.savez"
             raise FileError(f"{path} holds pickled Python objects", hint=hint) from None
-        detail = str(error).partition("\n")[0][:200]
+        detail = first_line(error)[:200]
         raise FileError(f"{path} is truncated or damaged, or is not {what} ({detail})") from None

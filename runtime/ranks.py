@@ -12,7 +12,7 @@ import numpy as np
 
 from gradir.extras import install_hint, require_extra
 from gradir.ir import Array
-from gradir.ir.errors import DeviceError, GradirError
+from gradir.ir.errors import DeviceError, GradirError, first_line
 
 Value = TypeVar("Value")
 _SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")  # Open MPI; MPICH and its relatives, Slurm
@@ -94,7 +94,7 @@ def _mpi() -> Any:
         return require_extra("mpi4py.MPI", "mpi", "training under mpiexec")
     except RuntimeError as error:  # mpi4py is there, but finds no library
         raise DeviceError(
-            f"MPI does not load: {error}".partition("\n")[0], hint=install_hint("mpi")
+            f"MPI does not load: {first_line(error)}", hint=install_hint("mpi")
         ) from None
 
 

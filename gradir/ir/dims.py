@@ -136,7 +136,7 @@ def as_dim(size: DimLike) -> Dim:
     if isinstance(size, Symbolic):
         return size
     if isinstance(size, str) and size:
-        return _atom(Name(size))
+        return dim_of(Name(size))
     try:
         return operator.index(size)  # type: ignore[arg-type]
     except TypeError:
@@ -154,7 +154,7 @@ def as_shape(sizes: DimLike | Iterable[DimLike]) -> Shape:
 
 def data_dependent_dim(name: str) -> Symbolic:
     """A size, possibly 0, that is bound by the first node whose result has it as an axis."""
-    return _atom(Name(name, least=0))
+    return dim_of(Name(name, least=0))
 
 
 def product(dims: Iterable[Dim]) -> Dim:
@@ -209,7 +209,7 @@ def names_in(dims: Iterable[Dim]) -> set[Name]:
 def _substitute_atom(atom: Atom, sizes: Mapping[str, Dim]) -> Dim:
     match atom:
         case Name(text):
-            return sizes.get(text, _atom(atom))
+            return sizes.get(text, dim_of(atom))
         case Quotient(numerator, denominator):
             # A divisor of 0 arises only from empty tensors, whose quotient is 0 as well.
             return substitute(numerator, sizes) // (substitute(denominator, sizes) or 1)
@@ -231,7 +231,7 @@ def _is_dim(value: Any) -> bool:
     return hasattr(value, "__index__") and not getattr(value, "ndim", 0)
 
 
-def _atom(atom: Atom) -> Symbolic:
+def dim_of(atom: Atom) -> Symbolic:
     return Symbolic((((atom,), 1),))
 
 
@@ -257,13 +257,13 @@ def _positive_part(dim: Dim) -> Dim:
         return 0
     if dim.terms[0][1] < 0:  # max(p, 0) = p + max(-p, 0) gives both signs one atom
         return dim + _positive_part(-dim)
-    return _atom(PositivePart(dim))
+    return dim_of(PositivePart(dim))
 
 
 def _floor_divide(numerator: Dim, denominator: Dim) -> Dim:
     if isinstance(denominator, Symbolic):
         exact = _exact_quotient(numerator, denominator)
-        return _atom(Quotient(numerator, denominator)) if exact is None else exact
+        return dim_of(Quotient(numerator, denominator)) if exact is None else exact
     denominator = int(denominator)
     if denominator < 0:
         return _floor_divide(-numerator, -denominator)
@@ -278,8 +278,10 @@ def _floor_divide(numerator: Dim, denominator: Dim) -> Dim:
     for monomial, factor in rest.terms:
         match monomial, factor:
             case [Quotient(inner, int(divisor)) as nested], 1:
-                return whole + (inner + (rest - _atom(nested)) * divisor) // (divisor * denominator)
-    return whole + _atom(Quotient(rest, denominator))
+                return whole + (inner + (rest - dim_of(nested)) * divisor) // (
+                    divisor * denominator
+                )
+    return whole + dim_of(Quotient(rest, denominator))
 
 
 def _exact_quotient(numerator: Dim, denominator: Symbolic) -> Dim | None:

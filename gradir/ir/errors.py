@@ -78,6 +78,11 @@ def suggest(name: str, known: Iterable[str]) -> str:
     return f"the choices are {listed}" if names else ""
 
 
+def first_line(error: Exception) -> str:
+    """What another library's error says, for use inside a message of one line."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
 def require_choice(option: str, value: object, choices: Iterable[str]) -> None:
     allowed = list(choices)
     if value not in allowed:

@@ -11,7 +11,7 @@ from onnx import ModelProto, NodeProto, ValueInfoProto, helper, inliner, numpy_h
 
 from gradir import ops
 from gradir.ir import Dim, Symbolic, Tensor, TensorType
-from gradir.ir.errors import FileError
+from gradir.ir.errors import FileError, first_line
 from gradir.onnx import conventions
 from gradir.onnx.importer.functions import opsets_of
 from gradir.onnx.importer.structure import all_nodes, reads
@@ -99,7 +99,7 @@ def _at_our_opset(model: ModelProto) -> ModelProto:
                 raise FileError(f"opset {conventions.OPSET} lacks {node.op_type}")
         return onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
     except _CONVERSION_FAILURES as error:
-        cause = str(error).strip().partition("\n")[0].rpartition("failed: ")[2]
+        cause = first_line(error).rpartition("failed: ")[2]
         raise FileError(f"it is not valid at opset {conventions.OPSET}: {cause}") from None
 
 
@@ -131,6 +131,6 @@ def _result_types(
     try:
         onnx.checker.check_model(model)
     except _REFUSALS as error:
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         raise FileError(f"it is not valid at opset {conventions.OPSET}: {cause}") from None
     return tuple(types)

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable
 from functools import lru_cache
 
 from gradir.ir import Dim, Symbolic
-from gradir.ir.dims import Name, PositivePart, Quotient, names_in, substitute
+from gradir.ir.dims import Name, PositivePart, Quotient, dim_of, names_in, substitute
 
 _LONGEST_PERIOD = 1 << 9
 _SHORT = 32  # characters
@@ -21,7 +21,7 @@ _SHORT = 32  # characters
 
 @lru_cache(maxsize=4096)
 def tidy(dim: Dim) -> Dim:
-    """An equal expression that is no longer."""
+    """An equal expression that is at most as long."""
     if isinstance(dim, int) or len(str(dim)) < _SHORT:
         return dim
     short = by_residue(lambda dim: dim, dim)
@@ -34,7 +34,7 @@ def by_residue(function: Callable[..., Dim], *dims: Dim) -> Dim:
     if len(names) != 1 or not 1 < period <= _LONGEST_PERIOD:
         return function(*dims)
     (name,) = names
-    rounds = _as_dim(Name("rounds", least=0))
+    rounds = dim_of(Name("rounds", least=0))
     values = []
     for residue in range(name.least, name.least + period):
         size = {name.text: rounds * period + residue}
@@ -44,7 +44,7 @@ def by_residue(function: Callable[..., Dim], *dims: Dim) -> Dim:
         if line != first + rounds * values[0][1]:
             return function(*dims)
     heights = [first for first, _ in values] + [sum(values[0])]
-    return _staircase(_as_dim(name), name.least, heights)
+    return _staircase(dim_of(name), name.least, heights)
 
 
 def _staircase(n: Symbolic, start: int, heights: list[int]) -> Dim:
@@ -70,7 +70,3 @@ def _period(dims: Iterable[Dim]) -> int:
                     divisor = atom.denominator if isinstance(atom.denominator, int) else 0
                     periods.append(_period([atom.numerator]) * divisor)
     return math.lcm(*periods)
-
-
-def _as_dim(name: Name) -> Symbolic:
-    return Symbolic((((name,), 1),))

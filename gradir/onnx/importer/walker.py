@@ -14,7 +14,7 @@ from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TypeProto, ch
 
 from gradir.ir import Constant, Origin, Symbolic, Tensor, derived_from
 from gradir.ir.dims import data_dependent_dim
-from gradir.ir.errors import FileError, GradirError
+from gradir.ir.errors import FileError, GradirError, first_line
 from gradir.onnx import limits
 from gradir.onnx.importer import functions
 from gradir.onnx.importer.carrying import carry
@@ -72,7 +72,7 @@ class Frame:
             with derived_from(origin):
                 return self._build(node)
         except (GradirError, checker.ValidationError, *_NONSENSE) as error:
-            cause = error.cause if isinstance(error, GradirError) else _first_line(error)
+            cause = error.cause if isinstance(error, GradirError) else first_line(error)
             hint = error.hint if isinstance(error, FileError) else ""
             raise FileError(f"{describe(node)} ({node.op_type}): {cause}", hint=hint) from error
 
@@ -174,7 +174,3 @@ def _checker_context(opset: int) -> Any:
     context = checker.C.CheckerContext()
     context.ir_version, context.opset_imports = checker.IR_VERSION, {"": opset}  # type: ignore[attr-defined]
     return context
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
