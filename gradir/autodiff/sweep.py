@@ -184,7 +184,11 @@ def _fit(part: Tensor | Masked, operand: Tensor, node: Node) -> Tensor | Masked:
 
 
 def _unimplemented(nodes: Sequence[Node]) -> UnimplementedGradientError:
-    places = [f"\n  {n.op.kind}, which gives {n.outputs[0].describe()}, {n.origin}" for n in nodes]
+    places = [
+        f"\n  {n.op.kind}, which gives {n.outputs[0].describe()}, {n.origin}"
+        + (n.op.remark and f": {n.op.remark}")
+        for n in nodes
+    ]
     return UnimplementedGradientError(
         "no gradient is registered for these ops on the gradient's path:" + "".join(places),
         hint="register one with gr.register_gradient, or cut the path with gr.stop_gradient",

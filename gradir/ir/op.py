@@ -48,6 +48,11 @@ class Op:
     def kind(self) -> str:
         return type(self).__name__
 
+    @property
+    def remark(self) -> str:
+        """What an error adds if the op has no gradient."""
+        return ""
+
     def __call__(self, *operands: Tensor) -> Tensor:
         """Build a node and return its only output."""
         (result,) = Node(self, operands).outputs

@@ -36,6 +36,10 @@ class Opaque(Op):
     def kind(self) -> str:
         return self.op_type
 
+    @property
+    def remark(self) -> str:
+        return self.reason
+
     def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
         for operand, dtype in zip(operands, self.operand_dtypes, strict=True):
             if operand.dtype != dtype:

@@ -63,6 +63,26 @@ def test_a_recurrent_softplus_has_the_slope_of_a_half_at_zero():
     assert run_exported(gr.Graph({"dx": dx}), {"x": np.zeros((1, 1, 1), "float32")})["dx"] == 0.5
 
 
+def test_a_blanked_row_of_a_softmax_has_a_finite_gradient():
+    text = """g (float[2, 2] x) => (y) { a = Add(x, mask) p = Softmax(a) lost = IsNaN(p)
+        y = Where(lost, zero, p) }"""
+    graph = import_model(make_model(text, mask=[[0, 0], [-np.inf, -np.inf]], zero=0.0))
+    y, xs = graph.outputs["y"], [graph.inputs["x"], graph.tensor("p")]
+    dx, dp = gr.gradients(y[:, 0], xs)
+    results = gr.compile(gr.Graph({"y": y, "dx": dx, "dp": dp})).run({"x": np.ones((2, 2))})
+    assert results["y"].tolist() == [[0.5, 0.5], [0, 0]]
+    assert results["dx"].tolist() == [[0.25, -0.25], [0, 0]]
+    assert results["dp"].tolist() == [[1, 0], [0, 0]]
+
+
+def test_an_error_says_why_an_op_that_usually_has_a_gradient_has_none():
+    graph = import_model(
+        make_model("g (float[6] x, int64[2] s) => (float[a, b] y) { y = Reshape(x, s) }")
+    )
+    with pytest.raises(gr.GradientError, match="its shape must follow from constants and shapes"):
+        gr.gradients(graph.outputs["y"], graph.inputs["x"])
+
+
 @pytest.mark.parametrize("op", ["RandomNormalLike", "RandomUniformLike"])
 def test_noise_of_a_tensors_shape_does_not_block_its_gradient(op):
     graph = import_model(make_model(f"g (float[n] x) => (y) {{ z = {op}(x) y = Mul(z, x) }}"))

@@ -181,5 +181,5 @@ def test_all_ops_that_block_a_gradient_are_listed_by_node_and_op():
         graph = import_model(model)
     assert graph.outputs["y"].type == graph.inputs["x"].type
     assert_all_close(gr.compile(graph).run(X), run_in_onnxruntime(model, X))
-    with pytest.raises(gr.GradientError, match=r"FastGelu.*'first'\n.*Gelu.*'second'"):
+    with pytest.raises(gr.GradientError, match=r"FastGelu.*'first'.*\n.*Gelu.*'second'"):
         gr.gradients(graph.outputs["y"], graph.inputs["x"])

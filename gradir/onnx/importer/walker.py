@@ -19,7 +19,13 @@ from gradir.onnx import limits
 from gradir.onnx.importer import functions
 from gradir.onnx.importer.carrying import carry
 from gradir.onnx.importer.node import OnnxNode, Value
-from gradir.onnx.importer.structure import FunctionKey, describe, function_key, needed_in_order
+from gradir.onnx.importer.structure import (
+    FunctionKey,
+    all_nodes,
+    describe,
+    function_key,
+    needed_in_order,
+)
 from gradir.onnx.importer.table import (
     NEWEST_KNOWN_OPSET,
     UntranslatableError,
@@ -50,6 +56,12 @@ class Source:
     def declared_types(self) -> Mapping[str, TypeProto]:
         graph = self.model.graph
         return {info.name: info.type for info in [*graph.value_info, *graph.output]}
+
+    @cached_property
+    def tested_for_nan(self) -> set[str]:
+        bodies = [self.model.graph.node, *(function.node for function in self.functions.values())]
+        nodes = (node for body in bodies for node in all_nodes(body) if node.op_type == "IsNaN")
+        return {name for node in nodes for name in node.input}
 
     def new_size(self, op_type: str) -> Symbolic:
         """A size that only running an op will tell."""

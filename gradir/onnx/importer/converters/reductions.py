@@ -103,6 +103,12 @@ def _hardmax(x: Tensor, axis: int) -> Tensor:
     return ops.equal(cells, ops.argmax(x, axis, keepdims=True)).astype(x.dtype)
 
 
+def _softmax_of_masked_rows(x: Tensor, axis: int) -> Tensor:
+    """PyTorch blanks the NaN of a row that is masked throughout. Its gradient must be finite."""
+    is_masked = ops.equal(x.max(axis, keepdims=True), -np.inf)
+    return ops.where(is_masked, np.nan, Softmax(axis)(ops.where(is_masked, 0, x)))
+
+
 _ALONG_AXIS: dict[str, Callable[[Tensor, int], Tensor]] = {
     "Hardmax": _hardmax,
     "LogSoftmax": lambda x, axis: LogSoftmax(axis)(x),
@@ -113,6 +119,8 @@ _ALONG_AXIS: dict[str, Callable[[Tensor, int], Tensor]] = {
 @imports(*_ALONG_AXIS)
 def _along_axis(node: OnnxNode, x: Tensor) -> Tensor:
     apply, axis = _ALONG_AXIS[node.op_type], normalize_axis(node["axis"], x.ndim)
+    if node.op_type == "Softmax" and node.proto.output[0] in node.frame.source.tested_for_nan:
+        apply = _softmax_of_masked_rows
     if node.version >= 13 or all(dim == 1 for dim in x.shape[axis + 1 :]):
         return apply(x, axis)
     # Before opset 13, the axes from `axis` on count as one.
