@@ -81,6 +81,14 @@ def test_names_stay_text_in_svg_and_dot(tmp_path):
         assert {*AWKWARD_NAMES, "a&b", "Sin", " f32[2]"} <= {
             text.replace("\xa0", " ") for text in texts_of(picture)
         }
+        links = ElementTree.fromstring(picture).iterfind(".//{*}a")
+        tooltips = {text.partition(" \xa0")[0] for link in links for text in link.attrib.values()}
+        assert set(AWKWARD_NAMES) <= tooltips
+
+
+def test_a_very_long_name_is_cut_short_in_a_picture(tmp_path):
+    gr.view(gr.Graph({"y": -gr.input("long" * 5000, (2,))}), tmp_path / "g.svg")
+    assert any(text.endswith("longlong") for text in texts_of((tmp_path / "g.svg").read_bytes()))
 
 
 def test_control_characters_are_shown_as_escapes(tmp_path):
@@ -107,8 +115,10 @@ UNIMPORTABLE = {
 @pytest.mark.parametrize("case", UNIMPORTABLE)
 def test_a_file_that_cannot_be_imported_is_drawn_as_it_stands(gradir, case):
     save_model("m.onnx", *UNIMPORTABLE[case])
-    assert "cannot be imported" in gradir("view m.onnx -o m.html").out
+    said = gradir("view m.onnx -o m.html").out
+    assert "cannot be imported" in said and "cannot load" not in said
     gradir("view m.onnx -o m.svg")
+    assert "cannot optimise m.onnx" in gradir.refuses("view m.onnx -o n.html --passes")
     op = UNIMPORTABLE[case][0][0].op_type
     assert op in [item.get("op") for item in data_of("m.html", "step-0")["items"]]
     assert op in texts_of(Path("m.svg").read_bytes())
@@ -140,6 +150,10 @@ def test_diff_and_inputs(gradir):
     steps = data_of("d.html", "contents")["steps"]
     assert [step["name"] for step in steps] == ["a.onnx", "changes", "b.onnx"]
     assert steps[1]["changes"] == {"added": 1, "changed": 1}
+    Path("new").mkdir()
+    Path("b.onnx").rename("new/a.onnx")
+    gradir("view a.onnx --diff new/a.onnx -o d.html")
+    assert data_of("d.html", "contents")["title"] == "a.onnx (before) → a.onnx (after)"
 
     np.savez("data.npz", x=np.array([0.0, 0.25, 0.5]))
     gradir("view a.onnx --inputs data.npz -o m.html --no-passes")
@@ -160,8 +174,11 @@ def test_refusals(gradir):
         ("m.onnx --diff text.onnx", "not an ONNX model"),
         ("m.onnx --inputs data.npz -o m.svg", "write an .html page"),
         ("m.onnx --inputs data.npz --diff m.onnx", "a comparison"),
+        ("m.onnx --passes -o m.svg", "passes cannot be shown in a picture"),
         ("m.onnx --size n=2", "no input has a size"),
     ]:
         assert cause in gradir.refuses(f"view {line}")
     with pytest.raises(gr.GraphError, match="not a Tensor"):
         gr.view(gr.input("x", (1,)))
+    with pytest.raises(TypeError, match="size"):
+        gr.view("m.onnx", "m.svg", size={"n": 2})

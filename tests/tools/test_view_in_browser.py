@@ -19,6 +19,18 @@ def layers():
     return gr.view(layered_step(8), passes=False)
 
 
+def least_gap(tab, selector):
+    """Between any two of the elements, in pixels. It is negative if they overlap."""
+    boxes = tab.page.locator(selector).evaluate_all(
+        "all => all.map(each => each.getBoundingClientRect().toJSON())"
+    )
+    sides = [("left", "right"), ("top", "bottom")]
+    return min(
+        max(max(a[start] - b[end], b[start] - a[end]) for start, end in sides)
+        for a, b in combinations(boxes, 2)
+    )
+
+
 def test_blocks_open_and_close_and_boxes_never_overlap(tab, layers):
     tab.show(layers)
     overview = tab.titles()
@@ -30,12 +42,8 @@ def test_blocks_open_and_close_and_boxes_never_overlap(tab, layers):
     assert {"MatMul", "kernel", "update"} <= set(tab.titles())
     assert "f32[batch, 4]" in tab.page.locator(".arrow text").all_text_contents()
     tab.find("layer2/norm gamma")
-    boxes = tab.page.locator(":is(.node, .block):not(.open) > .shape, .port rect").evaluate_all(
-        "all => all.map(each => each.getBoundingClientRect().toJSON())"
-    )
-    for a, b in combinations(boxes, 2):
-        apart = [a["right"] <= b["left"], b["right"] <= a["left"]]
-        assert any([*apart, a["bottom"] <= b["top"], b["bottom"] <= a["top"]])
+    assert least_gap(tab, ":is(.node, .block):not(.open) > .shape, .port rect") > 8
+    assert least_gap(tab, ".arrow text") >= 0
 
     tab.press("Backspace")
     assert "gamma" not in tab.titles()
@@ -76,6 +84,7 @@ def test_isolating_hiding_and_the_keyboard(tab, layers):
     tab.press("Escape")
     tab.page.locator("#legend .gradient").click()
     assert tab.titles(".node.forward") and not tab.page.locator("#world .node.gradient").count()
+    assert tab.text("#banner") == "No gradient nodes. Show all"
 
     tab.press("0", "ArrowDown")
     (top,) = tab.titles(".selected")
@@ -143,7 +152,7 @@ def test_measurements_point_at_the_first_nan(tab):
     tab.show(gr.view(graph, inputs={"x": np.array([0.5, 1, -0.5])}, device="cpu"))
     tab.page.get_by_role("button", name="First NaN: Log").click()
     assert tab.titles(".selected") == ["Log"] and "NaN1 (33.3%)" in tab.text()
-    assert tab.titles(":has(> .fault)") == ["Log", "Exp"]
+    assert tab.titles(":has(> .fault)") == ["Log", "Exp", "y"]
     assert tab.page.locator("#panel .histogram").count() == 1
     assert "peak 24 B" in tab.text("#timeline")
     for overlay, selector in [("time", ".note"), ("memory", ".note"), ("values", ".bars")]:
@@ -151,6 +160,13 @@ def test_measurements_point_at_the_first_nan(tab):
         assert tab.page.locator(f".by-{overlay} .node {selector}").count()
     tab.page.locator("#timeline svg").click(position={"x": 5, "y": 50})
     assert tab.titles(".selected") == ["Mul"]
+
+
+def test_an_output_shows_its_value(tab):
+    graph = gr.Graph({"total": gr.sum(gr.input("x", (2,)))})
+    tab.show(gr.view(graph, inputs={"x": [1.25, 2.0625]}, device="cpu"))
+    tab.box("total", ".kind-output").click()
+    assert "Value3.3125" in tab.text() and not tab.page.locator("#panel .histogram").count()
 
 
 def test_names_stay_text(tab):

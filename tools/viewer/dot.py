@@ -11,7 +11,7 @@ from gradir.tools.viewer.captions import caption_of, printable, short_type
 from gradir.tools.viewer.grouping import build_blocks
 from gradir.tools.viewer.layout import run_graphviz
 from gradir.tools.viewer.placement import Grouping
-from gradir.tools.viewer.scene import Change, Kind, Scene
+from gradir.tools.viewer.scene import Change, Kind, Scene, shorten
 
 _PICTURE_BOXES = 200
 _COLOURS: dict[Role | Change, tuple[str, str]] = {
@@ -88,7 +88,7 @@ class _DotWriter:
         mark = marks.pop() if len(marks) == 1 else Change.CHANGED if self.is_comparison else None
         outline, fill = _COLOURS[mark] if mark else _NEUTRAL
         return (
-            f"{name} [label={_quote(*filter(None, lines))}, tooltip={_quote(tooltip)},"
+            f"{name} [label={_quote(*filter(None, lines))}, tooltip={_quote_tooltip(tooltip)},"
             f' style="{style}", color="{outline}", fillcolor="{fill}"]'
         )
 
@@ -113,4 +113,10 @@ class _DotWriter:
 def _quote(*lines: str) -> str:
     """Graphviz reads backslash escapes and HTML entities even in a plain label."""
     special = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
-    return '"' + "\\n".join(printable(line).translate(special) for line in lines) + '"'
+    escaped = (printable(shorten(line)).translate(special) for line in lines)  # it limits strings
+    return '"' + "\\n".join(escaped) + '"'
+
+
+def _quote_tooltip(text: str) -> str:
+    """In a tooltip, Graphviz reads the escapes twice."""
+    return _quote(printable(text).replace("\\", "\\\\"))

@@ -113,7 +113,7 @@ class _Drawing:
     def _box(self, thing: Item | Port) -> Box:
         if isinstance(thing, Port):
             width = text_width(self._port_title(thing), _DETAIL_FONT) + 14
-            return Box(_round_up(width), 18, "source" if thing.is_on_top else "sink")
+            return Box(_round_up(width), 18, "min" if thing.is_on_top else "max")
         title, detail = self.captions[thing]
         width = max(text_width(title, _TITLE_FONT), text_width(detail, _DETAIL_FONT))
         if isinstance(thing, Block):

@@ -20,7 +20,10 @@ class Box(NamedTuple):
     width: int
     height: int
     rank: str = ""
-    """"source" or "sink" pins the box to the top or the bottom, to the right of earlier ones."""
+    """"min" or "max" pins the box to the top or the bottom, to the right of earlier ones.
+
+    "source" and "sink" would move other boxes into the rows of labels, where they nearly touch.
+    """
 
 
 class Wire(NamedTuple):
@@ -64,7 +67,7 @@ def _dot_lines(boxes: tuple[Box, ...], wires: tuple[Wire, ...]) -> Iterator[str]
     for number, box in enumerate(boxes):
         width, height = box.width / _POINTS_PER_INCH, box.height / _POINTS_PER_INCH
         yield f"n{number} [width={width:.3f}, height={height:.3f}]"
-    for rank in ("source", "sink"):
+    for rank in ("min", "max"):
         if pinned := [f"n{number}" for number, box in enumerate(boxes) if box.rank == rank]:
             yield f"{{ rank={rank}; edge [style=invis]; {' -> '.join(pinned)} }}"
     for number, wire in enumerate(wires):

@@ -35,7 +35,7 @@ def measure(session: Session, feeds: Mapping[str, ArrayLike]) -> Measurements:
     }
     arrays, _ = bind(graph.inputs, feeds)
     for tensor, array in probe(graph, arrays, Target.parse(session.device)):
-        if array.size and not isinstance(tensor.op, Constant):
+        if not isinstance(tensor.op, Constant):
             by_node[tensor.node]["values"].append(summarize(array))
     return Measurements(timing, by_node)
 

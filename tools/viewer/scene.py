@@ -87,6 +87,8 @@ class Scene:
             site=producer.site,
             role=producer.role,
         )
+        if producer.measured:
+            output.measured = {"values": producer.measured["values"][operand.result :][:1]}
         return self.add(output)
 
     def attach_state(self) -> None:

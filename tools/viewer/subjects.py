@@ -56,7 +56,7 @@ def open_subject(model: Graph | PathLike, name: str = "graph", *, raw: bool) -> 
         return Subject(path.name, None if raw else onnx.load(path), path)
     except GradirError as error:
         onnx.read_model(path)  # a file that is not a model at all is an error
-        problem = (
-            error.cause.replace(f"{path.parent}{os.sep}", "") if path.parent.name else error.cause
-        )
+        problem = error.cause.removeprefix(f"cannot load {path}: ")
+        if path.parent.name:
+            problem = problem.replace(f"{path.parent}{os.sep}", "")
         return Subject(path.name, None, path, problem)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import html
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -13,6 +14,7 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
+from gradir import api
 from gradir.files import PathLike, write_atomically
 from gradir.ir import Graph, OptionError
 from gradir.ir.errors import FileError
@@ -110,9 +112,14 @@ def view_subjects(
 ) -> View:
     """`view`, for a caller that has opened the models already."""
     render = _picture_renderer(path) if path else None
-    if inputs is not None and (other or render):
+    if (inputs is not None or passes) and (other or render):
+        wanted = "passes" if inputs is None else "measurements on inputs"
         place = "a comparison" if other else "a picture; write an .html page"
-        raise OptionError(f"measurements on inputs cannot be shown in {place}")
+        raise OptionError(f"{wanted} cannot be shown in {place}")
+    if passes:
+        subject.require_graph("optimise")
+    # Not every kind of view uses the options, and a misspelt one must not pass unnoticed.
+    inspect.signature(api.optimize if inputs is None else api.compile).bind(subject, **options)
     if render is not render_dot:
         require_graphviz()  # before the work
     sizes, notes = options.get("sizes"), subject.notes
@@ -137,6 +144,11 @@ def view_subjects(
 def _comparison(before: Subject, after: Subject, sizes: Mapping[str, int] | None) -> View:
     if before.path and after.path and None in (before.graph, after.graph):
         before, after = replace(before, graph=None), replace(after, graph=None)  # like with like
+    if before.name == after.name:
+        before, after = (
+            replace(before, name=f"{before.name} (before)"),
+            replace(after, name=f"{after.name} (after)"),
+        )
     steps = story.comparison_steps(_sized(before, sizes), _sized(after, sizes))
     return View(f"{before.name} → {after.name}", steps, 1)
 

@@ -66,10 +66,14 @@ function actions(viewer, item) {
   );
 }
 
+function typeOf({ types }) {
+  return types.map((type) => type || "unknown").join(", ");
+}
+
 function nodeSections(viewer, node) {
   const facts = [
     ["Name", node.name],
-    ["Type", node.types.join(", ")],
+    ["Type", typeOf(node)],
     ["Source", node.source],
     ["Scope", node.scope],
     ["Region", node.region],
@@ -81,7 +85,6 @@ function nodeSections(viewer, node) {
     [html("del", {}, was), " ", html("ins", {}, now)],
   ]);
   const relatives = Map.groupBy(viewer.model.relatives(node), (relative) => relative.role);
-  const typeOf = (each) => each.types.join(", ");
   return [
     table(facts),
     assumption(viewer.model),
@@ -160,15 +163,16 @@ function assumption({ assumed }) {
 
 function valuesSection(summary, role) {
   const part = (count) => count && `${formatCount(count)} (${formatShare(count, summary.size)})`;
-  const spread =
-    summary.counts && `${formatValue(summary.mean)} ± ${formatValue(summary.deviation)}`;
+  const varies = summary.min < summary.max;
+  const isUniform = summary.counts && !varies;
   const facts = [
     ["NaN", part(summary.nan)],
     ["Infinite", part(summary.inf)],
-    ["Mean", spread],
+    ["Value", isUniform && String(Number(summary.min.toPrecision(6)))],
+    ["Mean", varies && `${formatValue(summary.mean)} ± ${formatValue(summary.deviation)}`],
     ["Zeros", part(summary.zeros)],
   ];
-  return section("Values", summary.counts && histogram(summary, role), table(facts));
+  return section("Values", varies && histogram(summary, role), table(facts));
 }
 
 function section(title, ...contents) {

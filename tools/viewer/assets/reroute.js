@@ -22,10 +22,11 @@ export function flatten(route) {
 // An arrow keeps its shape if it can, or else goes directly if nothing is in the way, or else
 // follows its old course around the inserted space.
 export function reroute({ points, labelAt, link, upper, lower }, move, slots) {
-  const shift = (point) => move(point).map((value, axis) => Math.round(value - point[axis]));
+  const shift = (point) => move(point).map((value, axis) => value - point[axis]);
   const shifts = [...points, ...[upper, lower].map(({ from }) => [from.x, from.y])].map(shift);
   const [dx, dy] = shifts[0];
-  if (!upper.inside && !lower.inside && shifts.every(([x, y]) => x === dx && y === dy)) {
+  const isBetweenBoxes = !upper.inside && !lower.inside;
+  if (isBetweenBoxes && shifts.every(([x, y]) => Math.hypot(x - dx, y - dy) < 1)) {
     const along = ([x, y]) => [x + dx, y + dy];
     return { points: points.map(along), labelAt: labelAt && along(labelAt) };
   }
@@ -39,11 +40,18 @@ export function reroute({ points, labelAt, link, upper, lower }, move, slots) {
     const course = [start.at(-1), ...points.filter(isBetween).map(move), end[0]];
     middle = aroundFrames(course, others);
   }
-  const [x, y] = middle[Math.floor(middle.length / 2)];
   return {
     points: [...start.slice(0, -1), ...middle, ...end.slice(1)],
-    labelAt: labelAt && !upper.inside && !lower.inside && [x, y - 2 * GAP], // or it is inside
+    labelAt: labelAt && isBetweenBoxes && beside(middle, points, labelAt), // or it is inside
   };
+}
+
+// Halfway along `course`, and as far to the side as the label was from its old one.
+function beside(course, old, [labelX, labelY]) {
+  const distance = ([, y]) => Math.abs(y - labelY);
+  const [oldX] = old.reduce((best, point) => (distance(point) < distance(best) ? point : best));
+  const [x, y] = course[Math.floor(course.length / 2)];
+  return [x + labelX - oldX, y];
 }
 
 // An arrow's first points, from its box outwards. At an open block it starts from its port.

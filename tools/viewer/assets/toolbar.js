@@ -50,7 +50,7 @@ export function showLegend(viewer) {
 }
 
 export function showBanner(viewer) {
-  const { isolation, hiddenNodes, model } = viewer;
+  const { isolation, hiddenNodes, hiddenRoles, model } = viewer;
   const fault = ([kind, node]) =>
     button(
       { class: "alarm", click: () => viewer.goTo(node) },
@@ -59,6 +59,7 @@ export function showBanner(viewer) {
   const relation = isolation?.direction === "producers" ? "ancestors" : "descendants";
   const filters = [
     isolation && `Only the ${relation} of ${isolation.item.title}.`,
+    hiddenRoles.size > 0 && `No ${[...hiddenRoles].join(" or ")} nodes.`,
     hiddenNodes.size > 0 && `${formatCount(hiddenNodes.size)} hidden.`,
   ].filter(Boolean);
   setChildren(
