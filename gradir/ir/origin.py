@@ -26,6 +26,7 @@ class Origin:
 
     A number, unlike a reference, still links a gradient to its forward node once passes have
     replaced both. `region` labels the nodes that stand together for one rewritten form.
+    Regions nest as scopes do, with slashes.
     """
 
     scope: str

@@ -31,14 +31,15 @@ def choose_forms_by(graph: Graph, chooser: Chooser) -> Graph:
 
 
 def apply_forms(graph: Graph, plan: Mapping[Node, tuple[Form, str]]) -> Graph:
-    """Build each planned node in its form, under its label unless it is in a region already."""
+    """Build each planned node in its form, as a region within any that it is in already."""
 
     def build(node: Node, operands: Sequence[Tensor]) -> Sequence[Tensor] | None:
         if node not in plan:
             return None
         form, label = plan[node]
         *given, result = parts_of(node)
-        with derived_from(replace(node.origin, region=node.origin.region or label)):
+        region = f"{node.origin.region}/{label}".removeprefix("/")
+        with derived_from(replace(node.origin, region=region)):
             return [form.build(Geometry.of(node), result, dict(zip(given, operands, strict=True)))]
 
     return simplify(transform(graph, build))

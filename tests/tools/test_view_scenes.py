@@ -59,6 +59,19 @@ def test_a_region_is_one_block_with_the_layers_that_it_spans():
     assert [block.label for block in root.blocks()].count("second") == 1
 
 
+def test_a_winograd_convolution_is_a_block_within_its_space_to_batch_region():
+    y = gr.input("x", (16, 16, 16, 64))
+    for name in ("first", "second"):
+        y = gr.tanh(gr.nn.Conv2d(name, 64, 64, 3, rate=2)(y))
+    step = gr.training_step(gr.Graph({"loss": gr.mean(y)}), optim.SGD(1))
+    scene = scene_of_graph(gr.optimize(step, atrous="space-to-batch", device="cpu"))
+    (region,) = [b for b in build_blocks(scene).blocks() if b.label.startswith("space-to-batch")]
+    forms = [block for block in region.blocks() if "Winograd" in block.label]
+    assert len(forms) == 2
+    for form in forms:
+        assert {"TransformWindows", "MatMul"} <= {scene.vertices[i].op for i in form.vertices()}
+
+
 def test_like_blocks_share_one_layout():
     assert len(draw(scene_of_graph(layered_step(9)))["layouts"]) == len(
         draw(scene_of_graph(layered_step(5)))["layouts"]

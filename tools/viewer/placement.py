@@ -34,18 +34,23 @@ class Level(NamedTuple):
 def place_vertices(scene: Scene) -> list[tuple[Level, ...]]:
     """For each vertex, the blocks around it, outermost first."""
     scopes = _scopes(scene)
-    regions, starts = _regions(scene, scopes)
+    outer, starts = _regions(scene, scopes, [v.region.partition("/")[0] for v in scene.vertices])
+    inner, inner_starts = _regions(
+        scene, scopes, [v.region.partition("/")[2] for v in scene.vertices]
+    )
 
     @cache
-    def levels(scope: Scope, region: str, is_update: bool) -> tuple[Level, ...]:
+    def levels(scope: Scope, region: str, form: str, is_update: bool) -> tuple[Level, ...]:
         result = [Level(Grouping.SCOPE, name) for name in scope]
+        if form:
+            result.insert(inner_starts[form], Level(Grouping.REGION, form))
         if region:
             result.insert(starts[region], Level(Grouping.REGION, region))
         return (*result, Level(Grouping.UPDATE, UPDATE_LABEL)) if is_update else tuple(result)
 
     paths = [
-        levels(scope, region, vertex.role is Role.UPDATE)
-        for vertex, scope, region in zip(scene.vertices, scopes, regions, strict=True)
+        levels(scope, region, form, vertex.role is Role.UPDATE)
+        for vertex, scope, region, form in zip(scene.vertices, scopes, outer, inner, strict=True)
     ]
     outputs = [index for index, vertex in enumerate(scene.vertices) if vertex.kind is Kind.OUTPUT]
     states = {v.name for v in scene.vertices if v.kind in (Kind.PARAMETER, Kind.STATE, Kind.INPUT)}
@@ -72,16 +77,18 @@ def _scopes(scene: Scene) -> list[Scope]:
     return [vertex.scope or homes.get(vertex.site, ()) for vertex in vertices]
 
 
-def _regions(scene: Scene, scopes: list[Scope]) -> tuple[list[str], dict[str, int]]:
+def _regions(
+    scene: Scene, scopes: list[Scope], labels: list[str]
+) -> tuple[list[str], dict[str, int]]:
     """Each vertex's region, and the depth of scope at which each region's block stands.
 
     A region takes in the whole of each layer that it spans, and whatever leaves it only to return,
     such as a normalisation's statistics. Otherwise those layers would appear twice.
     """
     spanned: dict[str, set[Scope]] = defaultdict(set)
-    for vertex, scope in zip(scene.vertices, scopes, strict=True):
-        if vertex.region:
-            spanned[vertex.region].add(scope)
+    for label, scope in zip(labels, scopes, strict=True):
+        if label:
+            spanned[label].add(scope)
     if not spanned:
         return [""] * len(scopes), {}
     starts = {region: len(common_start(inside)) for region, inside in spanned.items()}
@@ -92,8 +99,8 @@ def _regions(scene: Scene, scopes: list[Scope]) -> tuple[list[str], dict[str, in
 
     indices = range(len(scopes))
     producers = [[operand.vertex for operand in vertex.operands] for vertex in scene.vertices]
-    after = _nearest_regions(scene, indices, producers)
-    before = _nearest_regions(scene, reversed(indices), scene.readers)
+    after = _nearest_regions(scene, labels, indices, producers)
+    before = _nearest_regions(scene, labels, reversed(indices), scene.readers)
     regions = []
     for index, scope in enumerate(scopes):
         region = after[index] if after[index] == before[index] else ""
@@ -104,10 +111,10 @@ def _regions(scene: Scene, scopes: list[Scope]) -> tuple[list[str], dict[str, in
 
 
 def _nearest_regions(
-    scene: Scene, order: Iterable[int], neighbours: Sequence[Sequence[int]]
+    scene: Scene, labels: list[str], order: Iterable[int], neighbours: Sequence[Sequence[int]]
 ) -> list[str]:
     """Each vertex's own region, or else the first that it reaches without changing role."""
-    nearest = [vertex.region for vertex in scene.vertices]
+    nearest = labels.copy()
     for index in order:
         role = scene.vertices[index].role
         for other in neighbours[index]:
