@@ -56,7 +56,8 @@ export class Picture {
     const shown = slots.filter((slot) => (slot.port ? used.has(slot) : isPresent(slot)));
     const boxes = shown.map((slot) => this.#slot(slot, left + slot.x, top + slot.y));
     const lines = drawn.map(arrowElement);
-    return [...boxes, svg("g", { transform: `translate(${left} ${top})` }, lines)];
+    // Arrows come first, so that they pass behind an open block's title.
+    return [svg("g", { transform: `translate(${left} ${top})` }, lines), ...boxes];
   }
 
   #slot(slot, x, y) {
