@@ -3,14 +3,27 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # PyTorch, TensorFlow and JAX are large, and stay out of the main environment.
 PEERS ?= .venv-peers
+LOWEST ?= .venv-lowest
 
-.PHONY: demo test test-peers bench lint lint-page
+.PHONY: demo test test-lowest test-peers surface bench lint lint-page
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/atrous_mnist.py
 
 test: lint examples/plain_loop/node_modules
 	$(BIN)/pytest --numprocesses auto --quiet
+
+# The oldest releases that pyproject.toml allows, with the CPU-only onnxruntime.
+test-lowest:
+	$(MAKE) VENV=$(LOWEST) $(LOWEST)/bin/python
+	$(LOWEST)/bin/python tests/lowest.py > $(LOWEST)/requirements.txt
+	$(LOWEST)/bin/python -m pip install --quiet --requirement $(LOWEST)/requirements.txt
+	$(LOWEST)/bin/python -m pip install --quiet --no-deps --editable .
+	$(LOWEST)/bin/pytest --numprocesses auto --quiet
+
+# Pins what was added to the public surface, and rewrites docs/api.md.
+surface: $(VENV)/.dev
+	$(BIN)/python -m tests.support.pinning
 
 test-peers:
 	$(MAKE) VENV=$(PEERS) $(PEERS)/.peers
