@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 
 class Emitter(Protocol):
+    """What `Op.to_onnx` writes its nodes into. Values are ONNX names."""
+
     def node(self, op_type: str, /, *inputs: str, **attributes: Any) -> str:
         """Append a standard node with one output. A NumPy dtype may stand for ONNX's code."""
 

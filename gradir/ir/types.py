@@ -24,6 +24,8 @@ FLOAT64: DType = np.dtype(np.float64)
 
 @dataclass(frozen=True, slots=True)
 class TensorType:
+    """An element type, and a shape whose sizes are integers or named."""
+
     dtype: DType
     shape: Shape
 

@@ -29,7 +29,7 @@ class RevNet(nn.Layer):
         bottleneck: bool = False,
         in_channels: int = 3,
         classes: int = 10,
-        dropout: float = 0,
+        dropout_rate: float = 0,
         momentum: float = 0.99,
         seed: int | None = None,
         dtype: DTypeLike | None = None,
@@ -50,7 +50,7 @@ class RevNet(nn.Layer):
                             strides=2 if stage > 1 and index == 1 else 1,
                             bottleneck=bottleneck,
                             preactivate=bool(layers),  # the stem ends in a batch norm and a ReLU
-                            dropout=dropout,
+                            dropout_rate=dropout_rate,
                             momentum=momentum,
                         )
                     layers.append(unit)
@@ -70,7 +70,7 @@ class RevNet(nn.Layer):
 class _Options(TypedDict, total=False):
     in_channels: int
     classes: int
-    dropout: float
+    dropout_rate: float
     momentum: float
     seed: int | None
     dtype: DTypeLike | None

@@ -82,7 +82,7 @@ class ReversibleUnit(Coupling):
 
     Each branch is two 3x3 convolutions or, with `bottleneck`, a 1x1, a 3x3 at a quarter of the
     width, and a 1x1. Batch norm and ReLU precede each, except the first without `preactivate`.
-    `dropout` is the rate before a branch's last convolution. A unit that changes the shape cannot
+    `dropout_rate` applies before a branch's last convolution. A unit that changes the shape cannot
     be inverted: its shortcuts are `downsample`, or 1x1 convolutions in a bottleneck.
     """
 
@@ -95,7 +95,7 @@ class ReversibleUnit(Coupling):
         strides: PerAxis = 1,
         bottleneck: bool = False,
         preactivate: bool = True,
-        dropout: float = 0,
+        dropout_rate: float = 0,
         momentum: float = 0.99,
         seed: int | None = None,
         dtype: DTypeLike | None = None,
@@ -110,8 +110,10 @@ class ReversibleUnit(Coupling):
             narrow = _share("a bottleneck's out_channels", out_channels, 8)
             convolutions = [(narrow, 1), (narrow, 3), (new, 1)]
         with self.building():
-            self.f = _Branch("f", old, convolutions, self._strides, preactivate, dropout, momentum)
-            self.g = _Branch("g", new, convolutions, 1, True, dropout, momentum)
+            self.f = _Branch(
+                "f", old, convolutions, self._strides, preactivate, dropout_rate, momentum
+            )
+            self.g = _Branch("g", new, convolutions, 1, True, dropout_rate, momentum)
             self.projections = [
                 Conv2d(f"shortcut_{half}", old, new, 1, strides=strides, use_bias=False)
                 for half in ((1, 2) if bottleneck and not self._keeps_shape else ())
@@ -161,13 +163,13 @@ class _Branch(Layer):
         convolutions: Sequence[tuple[int, int]],
         strides: PerAxis,
         preactivate: bool,
-        dropout: float,
+        dropout_rate: float,
         momentum: float,
     ) -> None:
         super().__init__(name)
         self.stages: list[tuple[BatchNorm | None, Conv2d]] = []
         with self.building():
-            self.dropout = Dropout("dropout", dropout)
+            self.dropout = Dropout("dropout", dropout_rate)
             for index, (width, size) in enumerate(convolutions, 1):
                 norm = BatchNorm(f"norm_{index}", channels, momentum=momentum)
                 conv = Conv2d(

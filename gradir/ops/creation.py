@@ -113,7 +113,7 @@ def constant(value: TensorLike, dtype: DTypeLike | None = None) -> Tensor:
     return Constant(_as_array(value, element))()
 
 
-def arange(size: DimLike) -> Tensor:
+def arange(size: DimLike, /) -> Tensor:
     """The int64 values 0, 1, ..., size - 1."""
     return Iota(as_dim(size))()
 

@@ -132,7 +132,7 @@ def test_couplings_are_found_in_an_imported_model(tmp_path):
 def test_a_revnet_gets_the_stored_gradients(bottleneck):
     """This has convolution forms, layouts, downsampling units, batch norm and dropout."""
     model = models.RevNet(
-        units=[2, 2], widths=[8, 16], bottleneck=bottleneck, dropout=0.2, dtype="float64"
+        units=[2, 2], widths=[8, 16], bottleneck=bottleneck, dropout_rate=0.2, dtype="float64"
     )
     feeds = {"x": np.random.default_rng(0).normal(size=(3, 8, 12, 3))}
     logits = model(gr.input("x", feeds["x"].shape, "float64"), training=True)

@@ -32,3 +32,11 @@ def test_the_links_lead_to_files(page):
 def test_the_readme_lists_every_page():
     text = README.read_text(encoding="utf-8")
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in text] == []
+
+
+def test_the_readmes_commands_work_on_what_its_example_wrote(gradir, tmp_path, monkeypatch):
+    test_the_python_blocks_run(README, tmp_path, monkeypatch)
+    lines = re.findall(r"^gradir ([a-z-]+ model\.onnx[^#\n]*)", README.read_text("utf-8"), re.M)
+    for line in lines:
+        gradir(line)
+    assert {"saliency.onnx", "tuned.onnx", "model.html"} <= {f.name for f in tmp_path.iterdir()}

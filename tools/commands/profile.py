@@ -30,7 +30,7 @@ def run(args: Namespace) -> None:
     graph = gr.load(args.model)
     session = gr.compile(graph, threads=args.threads, **flags.optimization(args))
     feeds = read_feeds(graph, args)
-    found = gr.runtime.profile(session, feeds, args.runs)
+    found = gr.runtime.profile(session, feeds, runs=args.runs)
     shapes = "".join(f", {name}{list(array.shape)}" for name, array in feeds.items())
     say(f"{found.total * 1e3:.3f} ms in {len(found.kernels)} kernels on {session.device}{shapes}")
     if session.device != "cpu":
