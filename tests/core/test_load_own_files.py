@@ -43,7 +43,11 @@ def test_every_op_and_its_gradient_come_back(row, tmp_path):
     gr.save(graph, tmp_path / "op.onnx")
     loaded = gr.load(tmp_path / "op.onnx")
     feeds = row.feeds("float32", SIZES[1], rng)
-    assert_all_close(evaluate(loaded, feeds), evaluate(graph, feeds), 1e-4)
+    if row.name == "dropout":  # its hash comes back as opaque ops, which NumPy cannot evaluate
+        found = gr.compile(loaded, device="cpu", threads=1).run(feeds)
+    else:
+        found = evaluate(loaded, feeds)
+    assert_all_close(found, evaluate(graph, feeds), 1e-4)
 
 
 @pytest.mark.parametrize(
