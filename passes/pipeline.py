@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from gradir.ir import CPU, Graph, OptionError, Target, require_choice
-from gradir.ir.dims import names_in
+from gradir.ir.binding import size_names
 from gradir.ir.errors import suggest
 from gradir.ir.options import require_count
 from gradir.passes.atrous import fold_atrous, fuse_atrous, fuse_where_faster
@@ -76,8 +76,7 @@ def _passes(options: Options) -> Iterator[tuple[str, Pass]]:
 
 def fix_sizes(graph: Graph, sizes: Mapping[str, int] | None) -> Graph:
     """`graph` with the named sizes that the user gave."""
-    dims = (dim for tensor in graph.inputs.values() for dim in tensor.shape)
-    known = sorted(name.text for name in names_in(dims))
+    known = size_names(graph.inputs)
     for name, size in (sizes or {}).items():
         if name not in known:
             raise OptionError(f"no input has a size named {name!r}", hint=suggest(name, known))

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gradir.ir.dims import Symbolic, substitute
+from gradir.ir.dims import Symbolic, names_in, substitute
 from gradir.ir.errors import FeedError, suggest
 from gradir.ir.tensor import Tensor
 from gradir.ir.types import Array, DType, TensorType
@@ -47,6 +47,16 @@ def bind(
                 if isinstance(expected, int) and expected != size:
                     raise FeedError(f"input {name!r} needs {dim} = {expected}, but has {size}")
     return arrays, sizes
+
+
+def size_names(inputs: Mapping[str, Tensor]) -> list[str]:
+    """The named sizes of the inputs, sorted."""
+    return sorted(name.text for name in names_in(d for x in inputs.values() for d in x.shape))
+
+
+def batch_names(inputs: Mapping[str, Tensor]) -> set[str]:
+    """The named sizes on first axes, which are taken for batch sizes."""
+    return {name.text for name in names_in(d for x in inputs.values() for d in x.shape[:1])}
 
 
 def conform(label: str, value: ArrayLike, wanted: TensorType) -> Array:

@@ -7,7 +7,7 @@ from a coupling. Gradient rules know nothing of this.
 from __future__ import annotations
 
 from gradir.ir import Graph, OptionError, rewrite
-from gradir.ir.dims import names_in
+from gradir.ir.binding import size_names
 from gradir.passes.footprint import peak_memory
 from gradir.passes.memory import planning
 from gradir.passes.memory.activations import Activations
@@ -26,7 +26,7 @@ def reduce_memory(graph: Graph, memory: str | int) -> Graph:
     mode = parse_memory(memory)
     if mode is None:
         return schedule(graph.replace(memory=None))
-    if isinstance(mode, int) and (names := _open_sizes(graph)):
+    if isinstance(mode, int) and (names := size_names(graph.inputs)):
         raise OptionError(
             f"a memory budget needs the value of every size, and {names[0]!r} has none",
             hint=f"fix it with sizes={{{names[0]!r}: 32}} in gr.optimize, or --size {names[0]}=32",
@@ -47,12 +47,7 @@ def apply_pending_mode(graph: Graph) -> Graph:
     """Carry out the mode that `training_step` recorded. A budget waits until sizes are fixed."""
     if graph.memory is None:
         return graph
-    if isinstance(graph.memory, int) and (names := _open_sizes(graph)):
+    if isinstance(graph.memory, int) and (names := size_names(graph.inputs)):
         note(f"the budget stays pending until {names[0]!r} has a value")
         return graph
     return reduce_memory(graph, graph.memory)
-
-
-def _open_sizes(graph: Graph) -> list[str]:
-    dims = (dim for tensor in graph.inputs.values() for dim in tensor.shape)
-    return sorted(name.text for name in names_in(dims))

@@ -10,7 +10,8 @@ import numpy as np
 from onnx import ModelProto
 
 from gradir.ir import Constant, Dim, Graph, Input, Node, Op, Tensor, Variable
-from gradir.ir.dims import names_in, substitute
+from gradir.ir.binding import size_names
+from gradir.ir.dims import substitute
 from gradir.ir.text import format_attribute
 from gradir.onnx import Opaque
 from gradir.onnx.conventions import next_name
@@ -30,8 +31,7 @@ from gradir.tools.viewer.scene import (
 
 
 def scene_of_graph(graph: Graph, measured: Mapping[Node, dict[str, Any]] | None = None) -> Scene:
-    dims = (dim for tensor in graph.inputs.values() for dim in tensor.shape)
-    scene = Scene(assumed=dict.fromkeys(sorted(name.text for name in names_in(dims)), 1))
+    scene = Scene(assumed=dict.fromkeys(size_names(graph.inputs), 1))
     operands = _Reader(scene, measured or {}).read(graph, ())
     updates = {next_name(name): value for name, value in graph.updates.items()}
     for name, tensor in {**graph.outputs, **updates}.items():
