@@ -26,7 +26,7 @@ CASES = [
     ("absorb_negation", gr.where(~(X < 0), X, ROW), "Less Where"),
     ("merge_factors", 3 * (X * 2), "Mul"),
     ("merge_casts", X.astype("float64").astype("float32"), ""),
-    ("decide_selection", gr.where(False, ROW, X) + gr.where(X < 0, X, X), "Add"),
+    ("decide_selection", gr.where(gr.constant(False), ROW, X) + gr.where(X < 0, X, X), "Add"),
     ("drop_idle_op", gr.concatenate([X, X[:, :0]], 1) + ROW.sum(0, keepdims=True), "Add"),
     ("merge_reshapes", X.reshape(-1).reshape(-1, 2), "Reshape"),
     ("merge_transposes", X.transpose(1, 2, 0).transpose(0, 2, 1), "Transpose"),
