@@ -44,7 +44,7 @@ CASES = [
     ("resize_before_broadcast", WIDE[:, 1:, 1:] + X[:, 1:, 1:], "Slice Slice Add"),
     ("resize_before_broadcast", gr.pad(WIDE, (*WHOLE, (1, 0))), "Pad Broadcast"),
     ("multiply_one_row", WIDE @ np.ones((5, 2)), "Broadcast MatMul Broadcast"),
-    ("take_known_branch", gr.cond(False, lambda: -X, lambda: gr.exp(X)), "Exp"),
+    ("take_known_branch", gr.cond(gr.constant(False), lambda: -X, lambda: gr.exp(X)), "Exp"),
     (None, X * 0 + (X - X), "Mul Sub Add"),
     (None, X.astype("float16").astype("float32"), "Cast Cast"),
     (None, X * 1e-30 * 1e-30 * 1e30, "Mul"),
