@@ -31,6 +31,10 @@ CASES = {
         region=[0.0],
         scales=[1, 1, 1.5],
     ),
+    "an inverse Fourier transform": make_model(
+        """g (float[n, 2, 3] x) => (y) {
+        pairs = Transpose<perm=[0, 2, 1]>(x) y = DFT<inverse=1>(pairs) }"""
+    ),
     "an empty sequence": make_model(
         """g (float[n, 2, 3] x) => (y, h, c) {
         y, h, c = LSTM<hidden_size=2>(x, w, r, , lengths, first, first) }""",

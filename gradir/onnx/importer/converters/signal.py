@@ -57,7 +57,7 @@ def _transform(x: Tensor, size: Dim, inverse: bool, onesided: bool) -> Tensor:
     cos, sin = ops.cos(angles), ops.sin(angles)
     if inverse:
         # In a one-sided spectrum, all but the first bin and the middle one stand for two.
-        is_pair = (cells * 2 % size > 0) & onesided
+        is_pair = (cells * 2 % size > 0) & ops.constant(onesided)
         share = (is_pair.astype(x.dtype) + 1) / size
         cos, sin = cos * share, sin * share
     real, imaginary = x[..., 0] @ cos, x[..., 0] @ sin
