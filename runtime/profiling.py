@@ -76,7 +76,7 @@ class Profile:
 
 
 def profile(
-    model: Session | Graph, feeds: Mapping[str, ArrayLike] | None = None, runs: int = 10
+    model: Session | Graph, feeds: Mapping[str, ArrayLike] | None = None, *, runs: int = 10
 ) -> Profile:
     """Time each kernel of `runs` runs. A session's state does not advance.
 

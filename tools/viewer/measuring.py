@@ -27,7 +27,7 @@ class Measurements(NamedTuple):
 
 def measure(session: Session, feeds: Mapping[str, ArrayLike]) -> Measurements:
     """The nodes are those of the optimised graph, which the profile holds."""
-    timing = profile(session, feeds, _TIMED_RUNS)
+    timing = profile(session, feeds, runs=_TIMED_RUNS)
     graph, seconds = timing.graph, timing.seconds
     by_node: dict[Node, dict[str, Any]] = {
         node: {"seconds": seconds.get(node, 0), "live": live if node.inputs else 0, "values": []}
