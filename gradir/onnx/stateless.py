@@ -20,7 +20,7 @@ from gradir.ir import (
     transform,
 )
 from gradir.ir.rewrite import substitute_tensors
-from gradir.onnx.importer import load
+from gradir.onnx.loading import load
 from gradir.onnx.reading import read_model
 from gradir.ops.random import COUNTER
 

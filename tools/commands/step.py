@@ -8,7 +8,8 @@ from functools import partial
 
 import gradir as gr
 from gradir import optim
-from gradir.onnx.importer.model import BATCH_NORM_MODES, load_for_training
+from gradir.onnx.importer.model import BATCH_NORM_MODES
+from gradir.onnx.loading import load_for_training
 from gradir.passes.training import is_training_step
 from gradir.tools.commands import flags
 from gradir.tools.commands.objective import LOSS, with_loss

@@ -10,7 +10,7 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 import gradir as gr
-from gradir.onnx.inference import load_for_inference
+from gradir.onnx.loading import load_for_inference
 from gradir.passes.pipeline import fix_sizes
 from gradir.runtime import ShardedSession, train
 from gradir.runtime.batches import Batch, fixed_batch_size

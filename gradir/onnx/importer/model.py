@@ -10,7 +10,6 @@ from pathlib import Path
 import onnx
 from onnx import ModelProto, NodeProto
 
-from gradir.files import PathLike
 from gradir.ir import (
     Array,
     Constant,
@@ -23,7 +22,7 @@ from gradir.ir import (
     derived_from,
     require_choice,
 )
-from gradir.ir.errors import FileError, GradirError, OptionError
+from gradir.ir.errors import FileError
 from gradir.ir.origin import new_site
 from gradir.onnx import conventions
 from gradir.onnx.importer import interface, structure
@@ -31,36 +30,12 @@ from gradir.onnx.importer.functions import opsets_of
 from gradir.onnx.importer.origins import Origins
 from gradir.onnx.importer.walker import Frame, Source
 from gradir.onnx.importer.weights import Kind, classify
-from gradir.onnx.reading import read_array, read_model
+from gradir.onnx.reading import read_array
 from gradir.ops.elementwise import Identity
 
 OLDEST_OPSET = 7
 BATCH_NORM_MODES = ("file", "training", "inference")
 _GENERATED_NAME = re.compile(r"_\d+")
-
-
-def load(path: PathLike, *, batch_norm: str = "file") -> Graph:
-    """The graph of an ONNX file. For a saved training step, the state file beside it is read too.
-
-    `batch_norm` is "file", to keep each BatchNormalization node's mode; "training", to use the
-    batch's statistics and update the stored ones; or "inference", to use the stored ones.
-    """
-    return _load(Path(path), batch_norm, for_training=False)
-
-
-def load_for_training(path: Path, batch_norm: str) -> Graph:
-    """Every batch norm that uses the batch's statistics also updates the stored ones."""
-    return _load(path, batch_norm, for_training=True)
-
-
-def _load(path: Path, batch_norm: str, *, for_training: bool) -> Graph:
-    model = read_model(path)
-    try:
-        return import_model(model, path, batch_norm=batch_norm, for_training=for_training)
-    except OptionError:
-        raise
-    except GradirError as error:
-        raise FileError(f"cannot load {path}: {error.cause}", hint=error.hint) from error
 
 
 def import_model(
