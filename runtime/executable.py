@@ -126,9 +126,10 @@ def _open(model: bytes | Path, target: Target, settings: Settings, replayable: b
     if settings.frugal and not (settings.verbatim or target.is_cuda) and isinstance(model, bytes):
         # onnxruntime runs the nodes that it has fused last, and so everything else too early:
         # that takes three times the memory. Fused beforehand, they keep their places.
-        with suppress(Exception):  # the result may be too large for one file
-            model = in_original_order(optimized_by_onnxruntime(model), model)
-            settings = replace(settings, verbatim=True)
+        # The result may be too large for one file, or use a name both in a body and around it.
+        with suppress(Exception):
+            fused = in_original_order(optimized_by_onnxruntime(model), model)
+            return open_session(fused, target, replace(settings, verbatim=True))
     if replayable and settings.cuda.graphs:
         with suppress(Exception):  # refused if some node has no CUDA kernel
             return open_session(model, target, settings)
