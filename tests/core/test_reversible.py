@@ -61,7 +61,7 @@ def test_a_coupling_follows_its_equations():
 
 @pytest.mark.parametrize("bottleneck", [False, True])
 def test_a_sequence_can_be_inverted(bottleneck):
-    options = {"bottleneck": bottleneck, "dropout": 0.5, "dtype": "float64"}
+    options = {"bottleneck": bottleneck, "dropout_rate": 0.5, "dtype": "float64"}
     body = nn.ReversibleSequence("all", [nn.ReversibleUnit(n, 16, 16, **options) for n in "ab"])
     x = RNG.normal(size=(2, 5, 4, 16))
     y = body(gr.input("x", x.shape, "float64"), training=False)
