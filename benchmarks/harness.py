@@ -23,7 +23,7 @@ from gradir.release import installed_version
 Timer = Callable[[], float]
 """Takes one measurement, in seconds per call."""
 
-_SETTLING_SECONDS = 0.03  # the last contender's threads may still be spinning
+_SETTLING_SECONDS = 0.06  # the last contender's threads may still be spinning
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ from gradir.runtime.loading import (
 )
 from gradir.runtime.state import StateBuffers
 
-_LARGE_STEP = 32 * 2**20
+_LARGE_STEP = 4 * 2**20
 _MANY_NODES = 50_000
 """onnxruntime's optimiser and memory planner take more than linear time: too long beyond this."""
 
