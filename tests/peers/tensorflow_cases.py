@@ -73,6 +73,9 @@ def conv_by_groups(x, w, strides, padding, dilations):
 
 
 def convolutions():
+    for length, width in itertools.product([8, 9], [1, 3, 4]):
+        arrays = [normal(2, length, 4), normal(width, 4, 6)]
+        yield from cases("conv1d", arrays, grid(stride=[1, 2, 3], padding=PADDINGS), images=1)
     explicit = [[0, 0], [2, 0], [1, 3], [0, 0]]
     for size, kernel in itertools.product([(8, 9), (7, 10)], [(3, 3), (2, 4), (1, 1)]):
         x, w = normal(2, *size, 4), normal(*kernel, 4, 6)
