@@ -22,7 +22,7 @@ from gradir.ir import (
 )
 from gradir.ops.creation import arange
 from gradir.ops.elementwise import where
-from gradir.ops.gather import Take
+from gradir.ops.gather import transpose_by_rows
 from gradir.ops.shape import broadcast_to, transpose
 from gradir.ops.slicing import pad_or_crop, replace_at
 
@@ -177,21 +177,8 @@ class Reblock(Composite):
         split = x.reshape([radix[digit] for digit in flat])
         order = [flat.index(digit) for group in after for digit in group]
         is_pixel_major = self.batch_axis > max(self.axes)
-        moved = _gather_rows(split, order) if is_pixel_major else transpose(split, order)
+        moved = transpose_by_rows(split, order) if is_pixel_major else transpose(split, order)
         return moved.reshape([product(radix[digit] for digit in group) for group in after])
-
-
-def _gather_rows(x: Tensor, order: list[int]) -> Tensor:
-    """The elements of a transposition, as a copy of the rows that stay together.
-
-    onnxruntime would merge a Transpose of fixed sizes with the one that made the data pixel-major,
-    into one that moves single elements and takes five times as long as both.
-    """
-    count = max((index + 1 for index, axis in enumerate(order) if axis != index), default=0)
-    if not x.type.is_static or not x.size:
-        return transpose(x, order)
-    rows = transpose(arange(product(x.shape[:count])).reshape(x.shape[:count]), order[:count])
-    return Take(0)(x.reshape(rows.size, product(x.shape[count:])), rows)
 
 
 @register_gradient(Reblock)

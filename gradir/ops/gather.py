@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,11 +17,12 @@ from gradir.ir import (
     Tensor,
     TensorLike,
     TensorType,
+    product,
     register_gradient,
 )
 from gradir.ir.types import broadcast_shapes, normalize_axis, require_kind
-from gradir.ops.creation import as_tensor
-from gradir.ops.shape import broadcast_to
+from gradir.ops.creation import arange, as_tensor
+from gradir.ops.shape import broadcast_to, transpose
 from gradir.ops.slicing import replace_at
 
 
@@ -143,3 +145,16 @@ def checked_indices(indices: TensorLike, x: Tensor, axis: int) -> Tensor:
             first = values[outside].flat[0]
             raise ShapeError(f"index {first} is out of range for axis {axis} of {x.type}")
     return tensor
+
+
+def transpose_by_rows(x: Tensor, order: Sequence[int]) -> Tensor:
+    """The elements of a transposition, as a gather of the rows that stay together, in any shape.
+
+    onnxruntime gathers on all threads, and transposes on one. It would also merge a Transpose with
+    a neighbouring one, into one that moves single elements and takes five times as long as both.
+    """
+    count = max((index + 1 for index, axis in enumerate(order) if axis != index), default=0)
+    if not x.type.is_static or not x.size or count == x.ndim:
+        return transpose(x, order)
+    rows = transpose(arange(product(x.shape[:count])).reshape(x.shape[:count]), order[:count])
+    return Take(0)(x.reshape(rows.size, product(x.shape[count:])), rows)

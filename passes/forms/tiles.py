@@ -15,6 +15,7 @@ import numpy as np
 from gradir import ops
 from gradir.ir import Array, Composite, Dim, Shape, Tensor, TensorType, ceil_divide, product
 from gradir.ops.convolution import Conv, ConvInputGradient
+from gradir.ops.gather import transpose_by_rows
 from gradir.ops.shape import inverse_order, pick
 from gradir.ops.slicing import pad_or_crop
 from gradir.ops.window import Window
@@ -202,4 +203,4 @@ def _permute(x: Tensor, digits: Shape, order: Sequence[int]) -> Tensor:
     kept = sorted(moved)
     if moved == kept:
         return x
-    return ops.transpose(x.reshape(pick(digits, kept)), map(kept.index, moved))
+    return transpose_by_rows(x.reshape(pick(digits, kept)), [kept.index(d) for d in moved])
