@@ -1,27 +1,30 @@
-"""Runs each framework in a process of its own, so that threads and memory are not shared."""
+"""Runs each framework in a process of its own, so that it shares no threads, memory or crash."""
 
 from __future__ import annotations
 
 import importlib
 import itertools
+import math
 import multiprocessing
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+import traceback
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
 from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import Timer, process_memory, seconds_per_call, usable_cores
+from benchmarks.harness import process_memory, seconds_per_call, usable_cores
 from benchmarks.workloads import Workload
 
 Step = Callable[[int], float]
 """Trains on the batch with that index, and returns the loss once the step is complete."""
 
 _CHECKED_STEPS = 3  # the later losses depend on the gradients and on the optimizer's state
+_SECONDS_TO_EXIT = 10
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,9 @@ class Job:
     parameters: Mapping[str, np.ndarray]
     averages: Mapping[str, np.ndarray]
     batches: list[dict[str, np.ndarray]]
+    precision: str = "float32"
+    feeds: str = "device"
+    """Where the batches lie between steps: on the "device", or on the "host"."""
     options: Mapping[str, Any] = field(default_factory=dict)
 
 
@@ -46,34 +52,85 @@ class Start:
     """Of the host's memory, beyond the imported framework and the job's arrays."""
 
 
-@contextmanager
-def contender(framework: str, job: Job, seconds: float) -> Iterator[tuple[Start, Timer]]:
-    """`framework` is a module of `benchmarks.frameworks`, whose `prepare` makes the job's step."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        start = process.submit(_Worker.start, framework, job).result()
-        yield start, lambda: process.submit(_Worker.time, seconds).result()
+class Contender:
+    """A process that trains on request. Once it has failed, it ignores all requests."""
+
+    def __init__(self, environment: Mapping[str, str], timeout: float | None = None) -> None:
+        self.failure: str | None = None
+        self._timeout = timeout
+        context = multiprocessing.get_context("spawn")
+        self._pipe, far_end = context.Pipe()
+        self._process = context.Process(target=_serve, args=(far_end, environment))
+        self._process.start()
+        far_end.close()
+
+    def load(self, framework: str, job: Job) -> None:
+        """`framework` is a module of `benchmarks.frameworks`, whose `prepare` makes the step."""
+        self._request(_Worker.load, framework, job)
+
+    def start(self) -> Start | None:
+        return self._request(_Worker.start)
+
+    def time(self, seconds: float) -> float:
+        return self._request(_Worker.time, seconds) or math.nan
+
+    def dismiss(self) -> None:
+        """Ask the process to end, without waiting for it."""
+        self._pipe.close()
+
+    def join(self) -> None:
+        self._process.join(_SECONDS_TO_EXIT)
+        self._process.kill()
+        self._process.join()
+
+    def _request(self, method: Callable[..., Any], *arguments: object) -> Any:
+        if self.failure:
+            return None
+        try:
+            self._pipe.send((method, arguments))
+            if self._pipe.poll(self._timeout):
+                answer, self.failure = self._pipe.recv()
+            else:
+                self.failure = f"no answer in {self._timeout:g} s"
+        except (EOFError, OSError):
+            self._process.join(_SECONDS_TO_EXIT)
+            self.failure = f"its process ended with status {self._process.exitcode}"
+        if self.failure:
+            self._process.kill()  # which gives its memory to the others
+            return None
+        return answer
+
+
+def _serve(pipe: Connection, environment: Mapping[str, str]) -> None:
+    os.environ.update(environment)
+    worker = _Worker()
+    with suppress(EOFError):
+        while True:
+            method, arguments = pipe.recv()
+            try:
+                pipe.send((method(worker, *arguments), None))
+            except Exception as error:
+                traceback.print_exc()
+                pipe.send((None, f"{type(error).__name__}: {error}"))
 
 
 class _Worker:
     """The state of one contender's process."""
 
-    advance: Callable[[], float]
-
-    @classmethod
-    def start(cls, framework: str, job: Job) -> Start:
+    def load(self, framework: str, job: Job) -> None:
         if hasattr(os, "sched_setaffinity"):  # JAX has no other way to limit its threads
             os.sched_setaffinity(0, usable_cores()[: job.threads])
-        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the contenders share the GPU
-        module = importlib.import_module(f"benchmarks.frameworks.{framework}")
+        self.module, self.job = importlib.import_module(f"benchmarks.frameworks.{framework}"), job
+
+    def start(self) -> Start:
         resident, began = process_memory("VmRSS"), time.perf_counter()
-        step, indices = module.prepare(job), itertools.cycle(range(len(job.batches)))
-        cls.advance = lambda: step(next(indices))
-        losses = [cls.advance()]
+        step, indices = self.module.prepare(self.job), itertools.cycle(range(len(self.job.batches)))
+        self.advance = lambda: step(next(indices))
+        losses = [self.advance()]
         seconds = time.perf_counter() - began
-        losses += [cls.advance() for _ in range(_CHECKED_STEPS - 1)]
+        losses += [self.advance() for _ in range(_CHECKED_STEPS - 1)]
         peak = process_memory("VmHWM")
         return Start(losses, seconds, peak - resident if peak and resident else None)
 
-    @classmethod
-    def time(cls, seconds: float) -> float:
-        return seconds_per_call(cls.advance, seconds)
+    def time(self, seconds: float) -> float:
+        return seconds_per_call(self.advance, seconds)

@@ -13,13 +13,15 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 import gradir as gr
+from gradir.ir import Target
 from gradir.release import installed_version
 
+Key = TypeVar("Key")
 Timer = Callable[[], float]
 """Takes one measurement, in seconds per call."""
 
@@ -54,9 +56,9 @@ def seconds_per_call(call: Callable[[], object], seconds: float) -> float:
     return (time.perf_counter() - start) / count
 
 
-def alternate(timers: Mapping[str, Timer], rounds: int) -> dict[str, Timing]:
+def alternate(timers: Mapping[Key, Timer], rounds: int) -> dict[Key, Timing]:
     """The contenders take turns, so that a busy spell of the machine falls on them all."""
-    samples: dict[str, list[float]] = {name: [] for name in timers}
+    samples: dict[Key, list[float]] = {name: [] for name in timers}
     for _ in range(rounds):
         for name, timer in timers.items():
             time.sleep(_SETTLING_SECONDS)
@@ -105,7 +107,19 @@ def describe_machine(device: str, threads: int) -> str:
     processor = _kernel_field("/proc/cpuinfo", "model name") or platform.processor()
     names = ["onnxruntime-gpu", "onnxruntime", "torch", "jax"]
     packages = ", ".join(f"{name} {found}" for name in names if (found := installed_version(name)))
+    if (target := Target.parse(device)).is_cuda:
+        device = f"{device} ({describe_gpu(target.index)[0]})"
     return f"{device}, {threads} threads of {processor} ({platform.machine()}); {packages}"
+
+
+def describe_gpu(index: int) -> tuple[str, float]:
+    """The card's name, and its memory in GiB."""
+    from cuda.bindings import driver
+
+    driver.cuInit(0)
+    _, card = driver.cuDeviceGet(index)
+    (_, name), (_, size) = driver.cuDeviceGetName(128, card), driver.cuDeviceTotalMem(card)
+    return name.partition(b"\0")[0].decode(), size / 2**30
 
 
 def print_markdown(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -12,7 +12,8 @@ from onnx import TensorProto, helper, numpy_helper
 import gradir as gr
 from benchmarks import harness
 from benchmarks.frameworks.in_gradir import Layers
-from benchmarks.workloads import Data, atrous_stack
+from benchmarks.networks import atrous_stack
+from benchmarks.workloads import Data
 from gradir.onnx.conventions import IR_VERSION, OPSET
 from gradir.runtime.devices import require_device
 from gradir.runtime.loading import Settings, open_session
@@ -39,21 +40,28 @@ def compare(rate: int, args: Namespace) -> list[object]:
     """Each side is fed its own layout, so neither pays for a transposition."""
     images = Data(SHAPE).sample(np.random.default_rng(0))
     graph = gr.Graph({"y": atrous_stack(Layers(), gr.input("x", SHAPE), DEPTH, SHAPE[-1], rate)})
-    ours = gr.compile(graph, device=args.device, threads=args.threads)
+    compile_with = partial(gr.compile, graph, device=args.device, threads=args.threads)
     model = dilated_model([graph.state[f"atrous_{i}/kernel"] for i in range(DEPTH)], rate)
     settings = Settings(threads=args.threads, cuda=gr.runtime.CudaOptions(graphs=False))
     theirs = open_session(model, require_device(args.device), settings)
     calls = {
-        "ours": partial(ours.run, {"x": images}),
+        "ours": partial(compile_with().run, {"x": images}),
+        "portable": partial(compile_with(kernels="portable").run, {"x": images}),
         "theirs": partial(theirs.run, None, {"x0": images.transpose(0, 3, 1, 2).copy()}),
     }
     expected = calls["theirs"]()[0].transpose(0, 2, 3, 1)
     tolerance = (1e-4 if args.device == "cpu" else 2e-2) * np.abs(expected).max()
-    np.testing.assert_allclose(calls["ours"]()["y"], expected, rtol=0, atol=tolerance)
+    for name in ("ours", "portable"):
+        np.testing.assert_allclose(calls[name]()["y"], expected, rtol=0, atol=tolerance)
     timers = {k: partial(harness.seconds_per_call, call, args.seconds) for k, call in calls.items()}
-    mine, other = harness.alternate(timers, args.rounds).values()
+    mine, portable, other = harness.alternate(timers, args.rounds).values()
     title = f"{DEPTH} atrous layers, {'x'.join(map(str, SHAPE))}, rate {rate}"
-    return [title, mine, other, f"{other.median / mine.median:.2f}x"]
+    return [title, mine, portable, other, f"{other.median / mine.median:.2f}x"]
+
+
+def report(args: Namespace) -> None:
+    rows = [compare(rate, args) for rate in RATES]
+    harness.print_markdown(["Inference", "gradir", "Portable", "Dilated Conv", "Speed-up"], rows)
 
 
 def main() -> None:
@@ -62,8 +70,7 @@ def main() -> None:
     args = parser.parse_args()
     args.device = str(require_device(args.device))
     print(harness.describe_machine(args.device, args.threads), end="\n\n")
-    rows = [compare(rate, args) for rate in RATES]
-    harness.print_markdown(["Inference", "gradir", "Dilated Conv", "Speed-up"], rows)
+    report(args)
 
 
 if __name__ == "__main__":

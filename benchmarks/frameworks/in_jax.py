@@ -1,8 +1,8 @@
-"""The workloads in JAX: one jitted step that donates its state, on data already on the device."""
+"""The workloads in JAX: one jitted step that donates its state, in float32."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,23 +10,30 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from benchmarks import workloads
+from benchmarks import networks, workloads
 from benchmarks.contenders import Job, Step
-from benchmarks.workloads import EPSILON, Workload
+from benchmarks.networks import EPSILON
+from benchmarks.workloads import Workload
 
 _SLOTS = {"sgd": 0, "momentum": 1, "adam": 2, "adamw": 2}
 
 
 class Layers:
-    relu, tanh = staticmethod(jax.nn.relu), staticmethod(jnp.tanh)
+    relu, relu6, tanh = map(staticmethod, [jax.nn.relu, jax.nn.relu6, jnp.tanh])
     gelu = staticmethod(partial(jax.nn.gelu, approximate=False))
-    attend = staticmethod(jax.nn.dot_product_attention)
 
     def __init__(self, weights: Mapping[str, Array], averages: Mapping[str, Array]) -> None:
         self.weights, self.averages = weights, dict(averages)
 
     def conv(
-        self, name: str, x: Array, width: int, size: int, stride: int = 1, rate: int = 1
+        self,
+        name: str,
+        x: Array,
+        width: int,
+        size: int,
+        stride: int = 1,
+        rate: int = 1,
+        groups: int = 1,
     ) -> Array:
         return lax.conv_general_dilated(
             x,
@@ -35,6 +42,7 @@ class Layers:
             [(size // 2 * rate,) * 2] * 2,
             rhs_dilation=(rate, rate),
             dimension_numbers=("NHWC", "HWIO", "NHWC"),
+            feature_group_count=groups,
         )
 
     def bias(self, name: str, x: Array) -> Array:
@@ -44,8 +52,11 @@ class Layers:
         y = x @ self.weights[f"{name}/kernel"]
         return self.bias(name, y) if bias else y
 
-    def embed(self, name: str, ids: Array, count: int, width: int) -> Array:
-        return self.weights[f"{name}/table"][ids]
+    def table(self, name: str, count: int, width: int, deviation: float = 1) -> Array:
+        return self.weights[f"{name}/table"]
+
+    def embed(self, ids: Array, table: Array) -> Array:
+        return table[ids]
 
     def batch_norm(self, name: str, images: Array) -> Array:
         mean, variance = images.mean((0, 1, 2)), images.var((0, 1, 2))
@@ -53,16 +64,16 @@ class Layers:
             f"{name}/moving_mean": mean,
             f"{name}/moving_variance": variance,
         }.items():
-            self.averages[key] += (value - self.averages[key]) * (1 - workloads.BATCH_NORM_MOMENTUM)
+            self.averages[key] += (value - self.averages[key]) * (1 - networks.BATCH_NORM_MOMENTUM)
         return self._normalize(name, images, mean, variance)
 
     def layer_norm(self, name: str, x: Array) -> Array:
         return self._normalize(name, x, x.mean(-1, keepdims=True), x.var(-1, keepdims=True))
 
     def local_response_norm(self, images: Array) -> Array:
-        window = (1, 1, 1, 2 * workloads.LRN_RADIUS + 1)
+        window = (1, 1, 1, 2 * networks.LRN_RADIUS + 1)
         sums = lax.reduce_window(images**2, 0.0, lax.add, window, (1, 1, 1, 1), "SAME")
-        return images * (1 + workloads.LRN_ALPHA * sums) ** -workloads.LRN_BETA
+        return images * (1 + networks.LRN_ALPHA * sums) ** -networks.LRN_BETA
 
     def pool(self, images: Array) -> tuple[Array, Array]:
         count, height, width, channels = images.shape
@@ -76,8 +87,27 @@ class Layers:
         windows = (images[:, :, :, None] * places).reshape(count, height, width, 2, 2, channels)
         return windows.swapaxes(2, 3).reshape(count, 2 * height, 2 * width, channels)
 
-    def global_mean(self, images: Array) -> Array:
-        return images.mean((1, 2))
+    def overlapping_pool(self, images: Array) -> Array:
+        padding = [(0, 0), (1, 1), (1, 1), (0, 0)]
+        return lax.reduce_window(images, -jnp.inf, lax.max, (1, 3, 3, 1), (1, 2, 2, 1), padding)
+
+    def global_mean(self, images: Array, keepdims: bool = False) -> Array:
+        return images.mean((1, 2), keepdims=keepdims)
+
+    def broadcast(self, pixels: Array, like: Array) -> Array:
+        return jnp.broadcast_to(pixels, like.shape)
+
+    def resize(self, images: Array, size: Sequence[int]) -> Array:
+        return jax.image.resize(images, (len(images), *size, images.shape[-1]), "bilinear")
+
+    def concatenate(self, images: Sequence[Array]) -> Array:
+        return jnp.concatenate(images, -1)
+
+    def split(self, x: Array, count: int) -> Sequence[Array]:
+        return jnp.split(x, count, -1)
+
+    def attend(self, queries: Array, keys: Array, values: Array, causal: bool = False) -> Array:
+        return jax.nn.dot_product_attention(queries, keys, values, is_causal=causal)
 
     def cross_entropy(self, logits: Array, labels: Array) -> Array:
         return -jnp.take_along_axis(jax.nn.log_softmax(logits), labels[..., None], -1).mean()
@@ -98,7 +128,8 @@ def prepare(job: Job) -> Step:
     device, workload = jax.devices(kind)[int(number or 0)], job.workload
     slots = {k: [w * 0] * _SLOTS[workload.optimizer] for k, w in job.parameters.items()}
     initial = (dict(job.parameters), dict(job.averages), slots, jnp.zeros(()))
-    state, batches = jax.device_put((initial, job.batches), device, may_alias=False)
+    state = jax.device_put(initial, device, may_alias=False)
+    batches = jax.device_put(job.batches, device) if job.feeds == "device" else job.batches
 
     def forward(weights: Any, averages: Any, batch: Any) -> tuple[Array, Any]:
         layers = Layers(weights, averages)

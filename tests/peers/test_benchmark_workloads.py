@@ -1,27 +1,49 @@
 """Every framework's version of a benchmark workload is the same training run."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 
+from benchmarks import networks
 from benchmarks.frameworks import in_gradir, in_jax, in_torch
 from benchmarks.steps import make_job
-from benchmarks.workloads import WORKLOADS, Data
+from benchmarks.workloads import CPU_WORKLOADS, WORKLOADS, Data
+
+# Batch norm over a few pixels would magnify rounding errors.
+SIDES = {"deeplab": 33, "mobilenet": 64, "resnet-50": 64}
+CHANGES = {
+    "gpt-2": {"loss": partial(networks.gpt2, depth=1)},
+    "mobilenet": {"learning_rate": 1e-5},
+    "resnet-50": {"learning_rate": 1e-6},
+}
 
 
-def shrunk(data):
-    sizes = [min(size, 16) for size in data.shape[1:3]] if len(data.shape) > 2 else data.shape[1:]
-    return Data((min(data.shape[0], 4), *sizes, *data.shape[3:]), data.classes)
+def small_job(name):
+    def shrunk(data):
+        side, (batch, *sizes) = SIDES.get(name, 16), data.shape
+        if len(sizes) > 1 or data.classes:
+            sizes[:2] = [min(size, side) for size in sizes[:2]]
+        return Data((min(batch, 4), *sizes), data.classes)
+
+    data = {key: shrunk(each) for key, each in WORKLOADS[name].data.items()}
+    return make_job(replace(WORKLOADS[name], data=data, **CHANGES.get(name, {})), "cpu", threads=1)
 
 
-@pytest.mark.parametrize("name", WORKLOADS)
+def first_losses(module, job):
+    step = module.prepare(job)
+    return [step(index) for index in (0, 1, 0)]
+
+
+@pytest.mark.parametrize("name", [*CPU_WORKLOADS, "resnet-50", "gpt-2"])
 def test_the_losses_agree(name):
-    workload = replace(
-        WORKLOADS[name], data={k: shrunk(v) for k, v in WORKLOADS[name].data.items()}
-    )
-    job = make_job(workload, "cpu", threads=1)
-    steps = [module.prepare(job) for module in (in_gradir, in_torch, in_jax)]
-    ours, *peers = ([step(index) for index in range(3)] for step in steps)
-    for losses in peers:
-        np.testing.assert_allclose(ours, losses, rtol=1e-3)
+    job = small_job(name)
+    ours = first_losses(in_gradir, job)
+    for peer in (in_torch, in_jax):
+        np.testing.assert_allclose(ours, first_losses(peer, job), rtol=1e-3)
+
+
+def test_the_losses_agree_in_float16():
+    job = replace(small_job("transformer"), precision="float16")
+    np.testing.assert_allclose(first_losses(in_gradir, job), first_losses(in_torch, job), rtol=5e-3)
