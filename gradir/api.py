@@ -9,6 +9,7 @@ from gradir.files import PathLike
 from gradir.ir import Graph
 from gradir.ir.graph import require_graph
 from gradir.passes import pipeline, reduce_memory, simplify
+from gradir.passes.expansion import expand_for_onnx
 from gradir.passes.report import Report
 from gradir.runtime import CudaOptions, Session
 from gradir.runtime.devices import choose_target, require_device
@@ -77,6 +78,7 @@ def save(graph: Graph, path: PathLike, *, device: str = "auto") -> None:
     A memory mode that is still pending is carried out first.
     """
     require_graph(graph, "saved")
+    graph = expand_for_onnx(graph)
     if graph.memory is not None:
         graph = reduce_memory(simplify(graph), graph.memory)
     onnx.save(graph, path, choose_target(device))

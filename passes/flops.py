@@ -49,7 +49,7 @@ def node_flops(node: Node) -> Dim:
         case ConvFilterGradient():
             return 2 * x[1].size * product(y.shape[1:])
         case Composite() as op:
-            return count_flops(upstream([op.expand(*(placeholder(t.type) for t in x))]))
+            return count_flops(upstream(op.expansion(*(placeholder(t.type) for t in x))))
         case Cast() | Identity() | StopGradient():
             return 0
         case Elementwise():

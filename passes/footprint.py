@@ -80,5 +80,5 @@ def _inner_bytes(op: Op, operands: Sequence[TensorType], size: ByteSize) -> int:
     if op.bodies or not isinstance(op, Composite):
         return max(level for body in op.bodies for level in [0, *_live_bytes(body, size)])
     inputs = placeholders(operands)
-    result = op.expand(*inputs)
-    return max(max(_live_bytes(body_graph(inputs, [result]), size)) - size(result), 0)
+    results = op.expansion(*inputs)
+    return max(max(_live_bytes(body_graph(inputs, results), size)) - sum(map(size, results)), 0)

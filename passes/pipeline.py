@@ -11,6 +11,7 @@ from gradir.ir.binding import size_names
 from gradir.ir.errors import suggest
 from gradir.ir.options import require_count
 from gradir.passes.atrous import fold_atrous, fuse_atrous, fuse_where_faster
+from gradir.passes.expansion import expand_for_onnx
 from gradir.passes.forms import choose_forms_by
 from gradir.passes.forms.choice import Chooser, Timer
 from gradir.passes.kernels import choose_cpu_kernels
@@ -59,7 +60,7 @@ def optimize(graph: Graph, options: Options) -> Graph:
 
 def _passes(options: Options) -> Iterator[tuple[str, Pass]]:
     chooser = Chooser(options.target, options.timer, only_direct=options.forms == "direct")
-    yield "simplify", simplify
+    yield "simplify", lambda graph: simplify(expand_for_onnx(graph))
     if not options.target.is_cuda:
         yield "pools", pool_by_masks
     if options.atrous == "auto":

@@ -125,23 +125,27 @@ class Sweep:
 
 @register_gradient(Composite)
 def _composite_gradient(
-    op: Composite, g: Tensor, y: Tensor, *operands: Tensor, wanted: Sequence[bool]
+    op: Composite,
+    g: Tensor | Sequence[Tensor | None],
+    y: Tensor | Sequence[Tensor],
+    *operands: Tensor,
+    wanted: Sequence[bool],
 ) -> list[Tensor | None]:
-    return pull_back_through(op.expand, operands, g, wanted)
+    return pull_back_through(op.expansion, operands, [g] if isinstance(g, Tensor) else g, wanted)
 
 
 def pull_back_through(
-    build: Callable[..., Tensor], operands: Sequence[Tensor], g: Tensor, wanted: Sequence[bool]
+    build: Callable[..., Sequence[Tensor]],
+    operands: Sequence[Tensor],
+    cotangents: Sequence[Tensor | None],
+    wanted: Sequence[bool],
 ) -> list[Tensor | None]:
     """The partial gradients of `build(*operands)`, even if operands repeat or feed each other."""
     stand_ins = [placeholder(operand.type) for operand in operands]
     xs = [x for x, is_wanted in zip(stand_ins, wanted, strict=True) if is_wanted]
-    found = {
-        x: dx
-        for x, dx in zip(xs, pull_back([(build(*stand_ins), g)], xs), strict=True)
-        if dx is not None
-    }
-    actual = {g: g, **dict(zip(stand_ins, operands, strict=True))}
+    seeds = [(y, g) for y, g in zip(build(*stand_ins), cotangents, strict=True) if g is not None]
+    found = {x: dx for x, dx in zip(xs, pull_back(seeds, xs), strict=True) if dx is not None}
+    actual = {g: g for _, g in seeds} | dict(zip(stand_ins, operands, strict=True))
     gradients = dict(zip(found, substitute_tensors(list(found.values()), actual), strict=True))
     return [gradients.get(x) for x in stand_ins]
 

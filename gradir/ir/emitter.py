@@ -38,5 +38,10 @@ class Emitter(Protocol):
     def inline(self, build: Callable[..., Tensor], *operands: str) -> str:
         """Lower the nodes that `build` makes from tensors standing for `operands`."""
 
+    def multi_inline(
+        self, build: Callable[..., Sequence[Tensor]], *operands: str
+    ) -> tuple[str, ...]:
+        """`inline` for a function with several results."""
+
     def body(self, graph: Graph, captures: Sequence[str]) -> Any:
         """A body as a graph attribute. Its last inputs are bound to the outer `captures`."""

@@ -121,7 +121,7 @@ def layer_norm(
     def spread(what: str, value: TensorLike | None) -> Tensor | None:
         if value is None:
             return None
-        parameter = ops.as_tensor(value, x.dtype)
+        parameter = _statistic(value, x)
         if parameter.shape != sizes:
             raise ShapeError(f"{what} {parameter.type} does not fit axes {axes} of {x.type}")
         return parameter.reshape([n if a in axes else 1 for a, n in enumerate(x.shape)])

@@ -96,12 +96,17 @@ class GraphWriter:
         return self._types[operand]
 
     def inline(self, build: Callable[..., Tensor], *operands: str) -> str:
+        return self.multi_inline(lambda *tensors: [build(*tensors)], *operands)[0]
+
+    def multi_inline(
+        self, build: Callable[..., Sequence[Tensor]], *operands: str
+    ) -> tuple[str, ...]:
         stand_ins = {placeholder(self.type_of(operand)): operand for operand in operands}
         self.values |= stand_ins
-        result = build(*stand_ins)
-        for node in upstream([result], stop=stand_ins):
+        results = build(*stand_ins)
+        for node in upstream(results, stop=stand_ins):
             self._lower(node, {})
-        return self.values[result]
+        return tuple(self.values[result] for result in results)
 
     def body(self, graph: Graph, captures: Sequence[str]) -> GraphProto:
         inner = GraphWriter(GraphProto(name=self.names.fresh()), self.names, self.target, self)

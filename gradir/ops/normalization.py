@@ -1,16 +1,12 @@
-"""Normalisation. Statistics are at least float32, whatever the type of the data."""
+"""Normalisation. Data may be halves; arithmetic, parameters and statistics are at least float32."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-import numpy as np
-
 from gradir.ir import (
-    FLOAT32,
     FLOAT64,
-    Array,
     Composite,
     Emitter,
     Op,
@@ -23,10 +19,11 @@ from gradir.ir import (
 )
 from gradir.ir.types import broadcast_shapes, common_dtype, normalize_axes, require_kind
 from gradir.ops.arithmetic import square
+from gradir.ops.batch_norm import BatchNorm
 from gradir.ops.creation import constant
 from gradir.ops.pooling import AveragePool
 from gradir.ops.shape import broadcast_to, with_rank
-from gradir.ops.statistics import centered_moments, widened
+from gradir.ops.statistics import centered_moments, wide_type, widened
 from gradir.ops.transcendental import exp, log, sqrt
 from gradir.ops.window import Window
 
@@ -50,61 +47,56 @@ class Normalization(Op):
         return emit.multi_node("LayerNormalization", outputs, *operands, **attributes)
 
 
-class Standardize(Normalization):
+class Standardize(Normalization, Composite):
     """The normalised x, and the reciprocal of the standard deviation that it was divided by."""
 
     def infer(self, x: TensorType) -> tuple[TensorType, TensorType]:
         require_kind("normalise", x, "f")
-        return x, x.with_shape(1 if a in self.axes else n for a, n in enumerate(x.shape))
+        shape = (1 if axis in self.axes else size for axis, size in enumerate(x.shape))
+        return x, wide_type(x).with_shape(shape)
 
-    def evaluate(self, x: Array) -> tuple[Array, Array]:
-        wide = x.astype(np.promote_types(x.dtype, np.float32))
-        inverse = 1 / np.sqrt(wide.var(self.axes, keepdims=True) + self.epsilon)
-        return (wide - wide.mean(self.axes, keepdims=True)) * inverse, inverse
-
-    def to_onnx(self, emit: Emitter, x: str) -> tuple[str, str]:
+    def to_onnx(self, emit: Emitter, x: str) -> tuple[str, ...]:
         kind = emit.type_of(x)
         if not self._has_kernel(kind):
-            inverse = emit.inline(self._inverse_deviation, x)
-            return emit.inline(self._scaled, x, inverse), inverse
+            return emit.multi_inline(self.expand, x)
         one = emit.constant(1, kind.dtype)
         scale = emit.node("Expand", one, emit.sizes(kind.shape[self.axes[0] :]))
         y, _, inverse = self._emit_kernel(emit, 3, x, scale)
-        return y, inverse if kind.dtype == FLOAT32 else emit.node("Cast", inverse, to=kind.dtype)
+        return y, inverse
 
-    def _inverse_deviation(self, x: Tensor) -> Tensor:
-        return (1 / sqrt(centered_moments(x, self.axes)[2] + self.epsilon)).astype(x.dtype)
-
-    def _scaled(self, x: Tensor, inverse: Tensor) -> Tensor:
-        return (x - x.mean(self.axes, keepdims=True)) * inverse
+    def expand(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        centered, _, variance = centered_moments(x, self.axes)
+        inverse = 1 / sqrt(variance + self.epsilon)
+        return (centered * inverse).astype(x.dtype), inverse
 
 
 @register_gradient(Standardize)
 def _standardize_gradient(
     op: Standardize, g: tuple[Tensor | None, Tensor | None], y: tuple[Tensor, Tensor], x: Tensor
 ) -> tuple[Tensor | None]:
-    (by_unit, by_inverse), (unit, inverse) = g, y
+    (by_unit, by_inverse), unit, inverse = g, widened(y[0]), y[1]
     dx = None
     if by_unit is not None:
-        dx = _project(by_unit, unit, op.axes) * inverse
+        dx = _project(widened(by_unit), unit, op.axes) * inverse
     if by_inverse is not None:
         part = unit * (by_inverse * inverse * inverse / -product(x.shape[a] for a in op.axes))
         dx = part if dx is None else dx + part
-    return (dx,)
+    return (None if dx is None else dx.astype(x.dtype),)
 
 
 class LayerNorm(Normalization, Composite):
     """The normalised x times gamma plus beta, in one pass where onnxruntime has a kernel."""
 
     def infer(self, x: TensorType, gamma: TensorType, beta: TensorType) -> TensorType:
-        common_dtype("normalise with", x, gamma, beta)
+        common_dtype("normalise with", wide_type(x), gamma, beta)
         require_kind("normalise", x, "f")
         if broadcast_shapes("normalise with", x, gamma, beta) != x.shape:
             raise ShapeError(f"the scale {gamma} and the offset {beta} do not fit {x}")
         return x
 
     def expand(self, x: Tensor, gamma: Tensor, beta: Tensor) -> Tensor:
-        return Standardize(self.axes, self.epsilon).apply(x)[0] * gamma + beta
+        unit, _ = Standardize(self.axes, self.epsilon).apply(widened(x))
+        return (unit * gamma + beta).astype(x.dtype)
 
     def to_onnx(self, emit: Emitter, x: str, gamma: str, beta: str) -> str:
         first, kind = self.axes[0], emit.type_of(x)
@@ -113,7 +105,8 @@ class LayerNorm(Normalization, Composite):
             return emit.inline(self.expand, x, gamma, beta)
 
         def as_slice(parameter: Tensor) -> Tensor:
-            return broadcast_to(parameter.reshape(parameter.shape[first:]), kind.shape[first:])
+            row = parameter.reshape(parameter.shape[first:]).astype(kind.dtype)
+            return broadcast_to(row, kind.shape[first:])
 
         parameters = [emit.inline(as_slice, parameter) for parameter in (gamma, beta)]
         return self._emit_kernel(emit, 1, x, *parameters)[0]
@@ -123,8 +116,8 @@ class LayerNorm(Normalization, Composite):
 def _layer_norm_gradient(
     op: LayerNorm, g: Tensor, y: Tensor, x: Tensor, gamma: Tensor, beta: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    unit, inverse = Standardize(op.axes, op.epsilon).apply(x)
-    return _project(g * gamma, unit, op.axes) * inverse, g * unit, g
+    g, (unit, inverse) = widened(g), Standardize(op.axes, op.epsilon).apply(widened(x))
+    return (_project(g * gamma, unit, op.axes) * inverse).astype(x.dtype), g * unit, g
 
 
 def _project(g: Tensor, unit: Tensor, axes: tuple[int, ...]) -> Tensor:
@@ -143,22 +136,16 @@ def layer_norm(
     """`standardize` times `gamma` plus `beta`, which broadcast to `x`."""
     if gamma is None and beta is None:
         return standardize(x, axes, epsilon)
-    gamma = with_rank(constant(1, x.dtype) if gamma is None else gamma.astype(x.dtype), x.ndim)
-    beta = with_rank(constant(0, x.dtype) if beta is None else beta.astype(x.dtype), x.ndim)
-    return LayerNorm(_sorted_axes(axes, x), float(epsilon))(x, gamma, beta)
+    return LayerNorm(_sorted_axes(axes, x), float(epsilon))(x, *_parameters(x, gamma, beta))
 
 
 def batch_norm(
     x: Tensor, axes: Iterable[int], gamma: Tensor | None, beta: Tensor | None, epsilon: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`x` normalised over `axes`, with the mean and the biased variance, all of the rank of `x`.
-
-    These are plain ops, so every pass sees through them. A gradient written by hand would take
-    just as many full-size products and differences as the sweep's.
-    """
-    centered, mean, variance = centered_moments(x, _sorted_axes(axes, x))
-    y = centered * _factor(variance, gamma, epsilon)
-    return (y if beta is None else y + widened(beta)).astype(x.dtype), mean, variance
+    """`x` normalised over `axes`, with the mean and the biased variance, all of the rank of `x`."""
+    op = BatchNorm(_sorted_axes(axes, x), float(epsilon))
+    y, mean, variance = op.apply(x, *_parameters(x, gamma, beta))
+    return y, mean, variance
 
 
 def normalize_by(
@@ -198,6 +185,14 @@ def local_response_norm(
     means = AveragePool(window)(square(wide).reshape(shape)).reshape(x.shape)
     scale = exp(log(means * (alpha * width) + bias) * -beta)  # several times faster than Pow
     return (wide * scale).astype(x.dtype)
+
+
+def _parameters(x: Tensor, gamma: Tensor | None, beta: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The scale and the offset as the ops take them: present, wide, and of the rank of `x`."""
+    dtype = wide_type(x.type).dtype
+    gamma = constant(1, dtype) if gamma is None else gamma.astype(dtype)
+    beta = constant(0, dtype) if beta is None else beta.astype(dtype)
+    return with_rank(gamma, x.ndim), with_rank(beta, x.ndim)
 
 
 def _factor(variance: Tensor, gamma: Tensor | None, epsilon: float) -> Tensor:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from gradir.ir import FLOAT16, FLOAT32, Axes, OptionError, Tensor, TensorLike, product
+from gradir.ir import FLOAT32, Axes, OptionError, Tensor, TensorLike, TensorType, product
 from gradir.ir.types import normalize_axes
 from gradir.ops.arithmetic import abs, square
 from gradir.ops.creation import as_operands
@@ -13,9 +13,14 @@ from gradir.ops.shape import squeeze
 from gradir.ops.transcendental import exp, log, sqrt
 
 
+def wide_type(x: TensorType) -> TensorType:
+    """`x` with an element type whose range and precision are enough for statistics."""
+    return x if x.is_float and x.dtype.itemsize > 2 else TensorType(FLOAT32, x.shape)
+
+
 def widened(x: Tensor) -> Tensor:
-    """`x` in a type whose range and precision are enough for statistics."""
-    return x.astype(FLOAT32) if x.dtype == FLOAT16 or not x.type.is_float else x
+    """`x` cast to its `wide_type`."""
+    return x.astype(wide_type(x.type).dtype)
 
 
 def centered_moments(x: Tensor, axis: Axes) -> tuple[Tensor, Tensor, Tensor]:

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from gradir.ir import Graph, Node
+from gradir.ops.batch_norm import OverBatch
+from gradir.ops.blocking import Reblock
 from gradir.ops.convolution import Convolution
 from gradir.passes.atrous.folding import fold
 from gradir.passes.atrous.fusion import fuse
 from gradir.passes.atrous.recognition import recognize_blocks
 from gradir.passes.bodies import in_bodies
+from gradir.passes.expansion import expand_composites
 from gradir.passes.forms.choice import Chooser
 from gradir.passes.forms.geometry import Geometry
 from gradir.passes.report import note
@@ -17,8 +22,7 @@ from gradir.passes.simplification import simplify
 def fold_atrous(graph: Graph) -> Graph:
     """Replace convolutions between space-to-batch and batch-to-space by dilated ones."""
     graph = recognize_blocks(in_bodies(graph, fold_atrous))
-    folded = fold(graph, keep=lambda node: False)
-    return graph if folded is graph else simplify(folded)
+    return _folded(graph, keep=lambda node: False)
 
 
 def fuse_atrous(graph: Graph) -> Graph:
@@ -32,16 +36,29 @@ def fuse_where_faster(graph: Graph, chooser: Chooser | None) -> Graph:
     Pairs that the graph came with are folded first, and so are judged like any other.
     """
     graph = recognize_blocks(in_bodies(graph, lambda body: fuse_where_faster(body, chooser)))
-    folded = fold(graph, keep=lambda node: bool(node.origin.region))
-    graph = graph if folded is graph else simplify(folded)
+    graph = _folded(graph, keep=lambda node: bool(node.origin.region))
+    if chooser is None and any(map(_is_dilated, graph.nodes)):
+        graph = expand_composites(graph, OverBatch)  # its sums must skip the alignment padding
     dilated = [node for node in graph.nodes if _can_be_blocked(node)]
     if dilated and chooser:
         dilated = chooser.worth_blocking(graph, dilated)
     return simplify(fuse(graph, set(dilated))) if dilated else graph
 
 
+def _folded(graph: Graph, keep: Callable[[Node], bool]) -> Graph:
+    if not any(isinstance(node.op, Reblock) for node in graph.nodes):
+        return graph
+    expanded = expand_composites(graph, OverBatch)
+    folded = fold(expanded, keep)
+    return graph if folded is expanded else simplify(folded)
+
+
+def _is_dilated(node: Node) -> bool:
+    return isinstance(node.op, Convolution) and node.op.window.is_dilated
+
+
 def _can_be_blocked(node: Node) -> bool:
-    if not isinstance(node.op, Convolution) or not node.op.window.is_dilated:
+    if not _is_dilated(node):
         return False
     geometry = Geometry.of(node)
     if geometry.blocking_obstacle:

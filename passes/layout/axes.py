@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from gradir.ir import Op
 from gradir.ops.activation import AlongAxis
+from gradir.ops.batch_norm import OverBatch
 from gradir.ops.blocking import Reblock
 from gradir.ops.elementwise import Elementwise
 from gradir.ops.normalization import Normalization
@@ -20,7 +21,7 @@ def reordered(op: Op, order: Sequence[int]) -> Op | None:
     match op:
         case Elementwise():
             return op
-        case Reduction() | Normalization() | Flip():
+        case Reduction() | Normalization() | OverBatch() | Flip():
             return replace(op, axes=tuple(sorted(map(order.index, op.axes))))
         case AlongAxis() | ArgMax() | Concat():
             return replace(op, axis=order.index(op.axis))

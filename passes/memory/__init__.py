@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from gradir.ir import Graph, OptionError, rewrite
 from gradir.ir.binding import size_names
+from gradir.passes.expansion import expand_for_onnx
 from gradir.passes.footprint import peak_memory
 from gradir.passes.memory import planning
 from gradir.passes.memory.activations import Activations
@@ -23,6 +24,11 @@ def reduce_memory(graph: Graph, memory: str | int) -> Graph:
     `memory` is "store", "reversible", "checkpoint", or a budget: a number of bytes, or a size such
     as "512MiB". A budget needs the inputs' sizes to be fixed.
     """
+    return plan_memory(expand_for_onnx(graph), memory)
+
+
+def plan_memory(graph: Graph, memory: str | int) -> Graph:
+    """`reduce_memory` for the ops as they stand: one that is whole is kept or recomputed whole."""
     mode = parse_memory(memory)
     if mode is None:
         return schedule(graph.replace(memory=None))
@@ -50,4 +56,4 @@ def apply_pending_mode(graph: Graph) -> Graph:
     if isinstance(graph.memory, int) and (names := size_names(graph.inputs)):
         note(f"the budget stays pending until {names[0]!r} has a value")
         return graph
-    return reduce_memory(graph, graph.memory)
+    return plan_memory(graph, graph.memory)

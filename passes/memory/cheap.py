@@ -1,12 +1,13 @@
 """Finds the saved tensors that follow from other saved ones without a product or a convolution.
 
-A batch norm's activated result is one: a few passes bring it back from the centred input, which the
+A batch norm's activated result is one: a few passes bring it back from the norm's input, which the
 gradient keeps anyway. Dropping these about halves the memory of a convolutional network.
 """
 
 from __future__ import annotations
 
 from gradir.ir import Node, Tensor
+from gradir.ops.batch_norm import BatchNorm
 from gradir.passes.flops import node_flops
 from gradir.passes.memory.activations import Activations
 
@@ -45,5 +46,7 @@ class CheapTensors:
 
 
 def _is_cheap(node: Node) -> bool:
+    if isinstance(node.op, BatchNorm):  # its statistics are kept, so the rest is elementwise
+        return True
     flops, size = node_flops(node), node.outputs[0].size
     return isinstance(flops, int) and isinstance(size, int) and flops <= _FLOPS_PER_ELEMENT * size

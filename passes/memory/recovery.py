@@ -12,6 +12,7 @@ from collections.abc import Iterable, Sequence, Set
 
 from gradir import ops
 from gradir.ir import Graph, Node, Role, Tensor, Variable, derived_from, rebuild, upstream
+from gradir.ops.batch_norm import BatchNorm
 from gradir.ops.fence import Fence
 from gradir.passes.memory.activations import Activations
 from gradir.passes.memory.couplings import Coupling
@@ -104,6 +105,10 @@ class _Recovery:
         if coupling := self._inverses.get(node):
             x = coupling.invert(self._current(coupling.y), self._current(coupling.z))
             results = [Fence()(x, self._gate)]
+        elif isinstance(node.op, BatchNorm) and self._dropped.isdisjoint(node.outputs[1:]):
+            x, gamma, beta = self._gated_operands(node)
+            mean, variance = map(self._current, node.outputs[1:])
+            results = [node.op.normalize(x, mean, variance, gamma, beta), mean, variance]
         else:
             results = node.op.apply(*self._gated_operands(node))
         for old, result in zip(node.outputs, results, strict=True):

@@ -1,4 +1,4 @@
-"""The sweep of adaptive scaling, which changes the scale at products, casts and branches."""
+"""The sweep of adaptive scaling, which changes the scale at products, norms, casts and branches."""
 
 from __future__ import annotations
 
@@ -12,11 +12,16 @@ from gradir.ir.origin import current_origin
 from gradir.ir.registry import Contribution
 from gradir.ops.activation import LogSoftmax, Softmax
 from gradir.ops.elementwise import Cast
+from gradir.ops.statistics import widened
 from gradir.passes.precision import factors
 from gradir.passes.precision.casting import require_scopes
+from gradir.passes.precision.norms import NORMALIZATIONS, gain
 from gradir.passes.precision.options import AdaptiveScale
 from gradir.passes.precision.products import PRODUCTS, contraction
 from gradir.passes.precision.sweep import Part, ScaledSweep, times
+
+_PROJECTION_GROWTH = 4
+"""Room for the elements of a gradient that grow when a norm projects it."""
 
 
 class AdaptiveSweep(ScaledSweep):
@@ -47,6 +52,8 @@ class AdaptiveSweep(ScaledSweep):
         return self._choose(lambda: factors.common_scale(gs, scales, options, self._room))
 
     def contributions(self, node: Node, totals: Sequence[Contribution]) -> list[Contribution]:
+        if isinstance(node.op, NORMALIZATIONS) and node.inputs[0].dtype == FLOAT16:
+            return super().contributions(node, self._rescaled_for_norm(node, totals))
         g = totals[0]
         enters_float16 = isinstance(node.op, (Cast, *PRODUCTS)) and node.inputs[0].dtype == FLOAT16
         if g is None or not enters_float16:
@@ -58,6 +65,20 @@ class AdaptiveSweep(ScaledSweep):
                 scaled = self.with_scale(times(g, factor), self.scale_of(g) * factor)
                 parts[index] = super().contributions(node, [scaled])[index]
         return parts
+
+    def _rescaled_for_norm(self, node: Node, totals: Sequence[Contribution]) -> list[Contribution]:
+        """The gradients of a norm's results, wide, and scaled for that of x to fit halves."""
+        options = self._options.in_scope(node.origin.scope)
+        if totals[0] is None or options.method == "fixed" or node.inputs[0] not in self.active:
+            return list(totals)
+        g, scale = apply_mask(totals[0]), self.scale_of(totals[0])
+        room, lognormal = self._room / _PROJECTION_GROWTH, options.cast == "lognormal"
+        factor = self._choose(
+            lambda: factors.cast_factor(
+                widened(g) * gain(node), scale, options, room, lognormal=lognormal
+            )
+        )
+        return [self.with_scale(widened(g) * factor, scale * factor), *totals[1:]]
 
     def _factor(self, node: Node, index: int, g: Tensor, scale: Tensor) -> Tensor:
         """What `g` is multiplied by on its way to one operand."""

@@ -1,7 +1,8 @@
 """Decides which nodes compute in float16.
 
-Products do, and so does what lies between two of them and is safe there. That leaves sums,
-normalisations, exponentials, losses and any op that is not known here in float32.
+Products do, and so does what lies between two of them and is safe there. A norm there reads and
+writes halves, with float32 inside. That leaves sums, a residual stream that only norms read,
+exponentials, losses and any op that is not known here in float32.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ from gradir.ops.nonlinear import FusedActivation
 from gradir.ops.pooling import ArgMaxPool, AveragePool
 from gradir.ops.shape import Broadcast, Reshape
 from gradir.ops.transcendental import Sigmoid, Tanh, TanhSlope
+from gradir.passes.precision.norms import NORMALIZATIONS
 from gradir.passes.precision.products import PRODUCTS
 
 _SAFE_OPS = (*EXACT_OPS, Effect, Sigmoid, Tanh, TanhSlope, FusedActivation, AveragePool)
@@ -31,10 +33,11 @@ _LARGEST_FACTOR = 4.0  # a gradient's scale leaves room for this much growth
 def float16_nodes(graph: Graph, is_exempt: Callable[[Node], bool]) -> set[Node]:
     after_product: set[Node] = set()
     able: set[Node] = set()
+    streams = _residual_streams(graph)
     for node in graph.nodes:
         if isinstance(node.op, PRODUCTS) or any(x.node in after_product for x in node.inputs):
             after_product.add(node)
-            if not is_exempt(node) and _is_able(node, able):
+            if not is_exempt(node) and _is_able(node, able, streams):
                 able.add(node)
     chosen: set[Node] = set()
     for node in reversed(graph.nodes):
@@ -49,6 +52,8 @@ def float16_nodes(graph: Graph, is_exempt: Callable[[Node], bool]) -> set[Node]:
 
 def float_operands(node: Node) -> Sequence[Tensor]:
     """The operands whose element type the node computes in."""
+    if isinstance(node.op, NORMALIZATIONS):
+        return node.inputs[:1]
     return [x for x in value_operands(node) if x.type.is_float]
 
 
@@ -60,7 +65,7 @@ def scope_matches(scope: str, patterns: Iterable[str]) -> bool:
     )
 
 
-def _is_able(node: Node, able: Container[Node]) -> bool:
+def _is_able(node: Node, able: Container[Node], streams: Container[Tensor]) -> bool:
     operands = float_operands(node)
     if not operands or any(x.dtype != FLOAT32 for x in operands):
         return False
@@ -70,11 +75,27 @@ def _is_able(node: Node, able: Container[Node]) -> bool:
     match node.op:
         case Broadcast():  # its gradient is a long sum
             return False
+        case op if isinstance(op, NORMALIZATIONS):
+            return operands[0].node in able and operands[0] not in streams
         case Add() | Sub():
             return any(x.node in able for x in operands)
         case Mul():
             return all(x.node in able or _bound(x) <= _LARGEST_FACTOR for x in operands)
     return isinstance(node.op, (*PRODUCTS, *_SAFE_OPS))
+
+
+def _residual_streams(graph: Graph) -> set[Tensor]:
+    """The sums of two whole tensors, and what follows from them with no product or norm between.
+
+    Such a stream adds up a term for each layer, and inverting a coupling subtracts them again.
+    """
+    streams: set[Tensor] = set()
+    for node in graph.nodes:
+        is_sum = isinstance(node.op, Add | Sub) and node.inputs[0].shape == node.inputs[1].shape
+        passes_on = not isinstance(node.op, (*PRODUCTS, *NORMALIZATIONS))
+        if is_sum or (passes_on and not streams.isdisjoint(node.inputs)):
+            streams.update(node.outputs)
+    return streams
 
 
 def _bound(x: Tensor) -> float:

@@ -8,12 +8,13 @@ from gradir import nn
 from gradir.ir import evaluate
 from gradir.ops.normalization import batch_norm
 from gradir.passes import simplify
+from gradir.passes.expansion import expand_for_onnx
 from gradir.passes.kernels import choose_cpu_kernels
 from tests.support.checks import assert_all_close, run_exported, with_gradients
 
 
 def lowered(graph):
-    result = choose_cpu_kernels(simplify(graph))
+    result = choose_cpu_kernels(simplify(expand_for_onnx(graph)))
     assert str(choose_cpu_kernels(result)) == str(result)
     return result
 

@@ -44,9 +44,9 @@ def types_of(graph, kind):
 def test_products_and_activations_are_float16_and_the_rest_float32():
     graph = classifier()
     mixed = mixed_precision(graph)
-    for kind in ["Conv", "MatMul", "Relu", "Tanh"]:
+    for kind in ["Conv", "MatMul", "BatchNorm", "Relu", "Tanh"]:
         assert types_of(mixed, kind) == {"float16"}, kind
-    for kind in ["Sum", "Sqrt", "LogSoftmax", "Variable"]:
+    for kind in ["Sum", "LogSoftmax", "Variable"]:
         assert types_of(mixed, kind) == {"float32"}, kind
     assert mixed.updates.keys() == graph.updates.keys()
     assert_all_close(run(mixed, FEEDS), run(graph, FEEDS), 3e-3)

@@ -4,6 +4,7 @@ import numpy as np
 
 from gradir import ops
 from gradir.ops import nonlinear, normalization, pooling, resampling
+from gradir.ops.batch_norm import BatchNormGradient
 from gradir.ops.window import Window, same_pads
 from tests.support.table import Row, positive
 
@@ -34,6 +35,11 @@ def einsum_row(equation, *shapes):
 
 def standardized(x, axes):
     return (x - x.mean(axes, keepdims=True)) / np.sqrt(x.var(axes, keepdims=True) + 0.1)
+
+
+def mixed(a, b, c):
+    """Three results as one, so that a gradient reaches each."""
+    return a * b + c * (a + 2)
 
 
 def gelu(x):
@@ -114,6 +120,29 @@ ROWS = [
         lambda x, gamma, beta: normalization.batch_norm(x, [0, 1], gamma, beta, 0.1)[0],
         *[("n", "h", 4), (4,), (4,)],
         reference=lambda x, gamma, beta: standardized(x, (0, 1)) * gamma + beta,
+    ),
+    Row(
+        "batch_norm with its statistics",
+        lambda x, gamma: mixed(*normalization.batch_norm(x, [0, 2], gamma, None, 0.1)),
+        *[("n", 3, "w"), (3, 1)],
+        reference=lambda x, gamma: mixed(
+            standardized(x, (0, 2)) * gamma,
+            x.mean((0, 2), keepdims=True),
+            x.var((0, 2), keepdims=True),
+        ),
+    ),
+    Row(
+        "batch_norm's statistics alone",
+        lambda x: mixed(1, *normalization.batch_norm(x, [1], None, None, 0.1)[1:]),
+        ("n", "h"),
+        reference=lambda x: mixed(1, x.mean(1, keepdims=True), x.var(1, keepdims=True)),
+    ),
+    Row(
+        "batch_norm's gradient",
+        lambda g, x, gamma, mean, variance: mixed(
+            *BatchNormGradient((0,), 0.1).apply(g, x, gamma, mean, variance)
+        ),
+        *[("h", 4), ("h", 4), (1, 4), (1, 4), positive(1, 4)],
     ),
     Row(
         "local_response_norm",
