@@ -83,7 +83,7 @@ def first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
-def require_choice(option: str, value: object, choices: Iterable[str]) -> None:
+def require_choice(option: str, value: object, choices: Iterable[object]) -> None:
     allowed = list(choices)
     if value not in allowed:
         raise OptionError(f"{option} must be one of {', '.join(map(repr, allowed))}, not {value!r}")

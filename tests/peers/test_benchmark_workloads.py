@@ -11,9 +11,10 @@ from benchmarks.frameworks import in_gradir, in_jax, in_torch
 from benchmarks.steps import make_job
 from benchmarks.workloads import CPU_WORKLOADS, WORKLOADS, Data
 
-# Batch norm over a few pixels would magnify rounding errors.
+# Deep batch norms over a few pixels magnify rounding errors, so those get more, and small steps.
 SIDES = {"deeplab": 33, "mobilenet": 64, "resnet-50": 64}
 CHANGES = {
+    "deeplab": {"learning_rate": 1e-6},
     "gpt-2": {"loss": partial(networks.gpt2, depth=1)},
     "mobilenet": {"learning_rate": 1e-5},
     "resnet-50": {"learning_rate": 1e-6},
