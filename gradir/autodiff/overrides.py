@@ -31,7 +31,7 @@ class PreventGradient(Op):
         return x
 
 
-@register_gradient(PreventGradient)
+@register_gradient(PreventGradient, linear=True)
 def _prevented_gradient(op: PreventGradient, g: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]:
     raise GradientError(f"cannot differentiate {x.describe()}: {op.message}", origin=y.origin)
 

@@ -123,7 +123,7 @@ class Sweep:
                 self.pending[operand].append(ops.zeros_like(operand))
 
 
-@register_gradient(Composite)
+@register_gradient(Composite, linear=True)
 def _composite_gradient(
     op: Composite,
     g: Tensor | Sequence[Tensor | None],

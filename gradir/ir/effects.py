@@ -52,7 +52,7 @@ class Check(Effect):
         return carrier
 
 
-@register_gradient(Effect)
+@register_gradient(Effect, linear=True)
 def _effect_gradient(
     op: Effect, g: Tensor, y: Tensor, carrier: Tensor, *others: Tensor
 ) -> tuple[Tensor | None, ...]:

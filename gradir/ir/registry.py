@@ -33,22 +33,27 @@ AnyRule = TypeVar("AnyRule", bound=VectorJacobianProduct)
 class GradientRule:
     build: VectorJacobianProduct
     takes_wanted: bool
+    linear: bool = False
+    """Whether it is declared linear in its gradient, and so may be given a scaled one."""
 
 
 _rules: dict[type[Op], GradientRule] = {}
 
 
-def register_gradient(*kinds: type[Op]) -> Callable[[AnyRule], AnyRule]:
+def register_gradient(*kinds: type[Op], linear: bool = False) -> Callable[[AnyRule], AnyRule]:
     """Register `rule(op, g, y, *operands)` for op classes and their subclasses.
 
     `y` is the result and `g` its gradient; for an op with several outputs both are tuples, and an
     absent gradient is None. The rule returns one gradient per operand, or None for a zero one, and
-    may leave broadcasting for the sweep to undo. It must be linear in `g`. A rule with the keyword
-    parameter `wanted` is told which operands' gradients are needed.
+    may leave broadcasting for the sweep to undo. A rule with the keyword parameter `wanted` is told
+    which operands' gradients are needed.
+
+    `jvp` and higher orders need a rule that is linear in `g`. Declaring that, with `linear`, lets
+    loss scaling pass it a scaled `g`. Any other rule, such as one that clips, sees the true one.
     """
 
     def register(rule: AnyRule) -> AnyRule:
-        entry = GradientRule(rule, "wanted" in inspect.signature(rule).parameters)
+        entry = GradientRule(rule, "wanted" in inspect.signature(rule).parameters, linear)
         _rules.update(dict.fromkeys(kinds, entry))
         return rule
 
@@ -57,7 +62,7 @@ def register_gradient(*kinds: type[Op]) -> Callable[[AnyRule], AnyRule]:
 
 def register_zero_gradient(*kinds: type[Op]) -> None:
     """Declare ops to be piecewise constant."""
-    register_gradient(*kinds)(lambda op, g, y, *operands: (None,) * len(operands))
+    register_gradient(*kinds, linear=True)(lambda op, g, y, *operands: (None,) * len(operands))
 
 
 def gradient_rule(kind: type[Op]) -> GradientRule | None:

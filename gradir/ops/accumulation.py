@@ -49,7 +49,7 @@ class CumSum(Op):
         )
 
 
-@register_gradient(CumSum)
+@register_gradient(CumSum, linear=True)
 def _cumsum_gradient(op: CumSum, g: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]:
     return (replace(op, reverse=not op.reverse)(g),)
 
@@ -60,7 +60,7 @@ class Prod(Reduction):
     function = np.prod
 
 
-@register_gradient(Prod)
+@register_gradient(Prod, linear=True)
 def _prod_gradient(op: Prod, g: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]:
     # The product of the others, without dividing by a zero. A single other zero stays a factor,
     # which keeps second derivatives right; only third ones would need pairs of zeros.

@@ -29,7 +29,7 @@ class Relu(Elementwise):
         return result
 
 
-@register_gradient(Relu)
+@register_gradient(Relu, linear=True)
 def _relu_gradient(op: Relu, g: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]:
     # Testing y lets x be freed, and selecting keeps the infinite slope of sqrt(relu(x)) out.
     return (where(y > 0, g, 0),)
@@ -73,7 +73,7 @@ class Softmax(AlongAxis):
         return result
 
 
-@register_gradient(Softmax)
+@register_gradient(Softmax, linear=True)
 def _softmax_gradient(op: Softmax, g: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]:
     return (y * (g - (g * y).sum(op.axis, keepdims=True)),)
 
@@ -85,6 +85,6 @@ class LogSoftmax(AlongAxis):
         return result
 
 
-@register_gradient(LogSoftmax)
+@register_gradient(LogSoftmax, linear=True)
 def _log_softmax_gradient(op: LogSoftmax, g: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]:
     return (g - exp(y) * g.sum(op.axis, keepdims=True),)

@@ -29,7 +29,7 @@ class Add(Elementwise):
     function, verb = np.add, "add"
 
 
-@register_gradient(Add)
+@register_gradient(Add, linear=True)
 def _add_gradient(op: Add, g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Pair:
     return g, g
 
@@ -38,7 +38,7 @@ class Sub(Elementwise):
     function, verb = np.subtract, "subtract"
 
 
-@register_gradient(Sub)
+@register_gradient(Sub, linear=True)
 def _sub_gradient(op: Sub, g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Pair:
     return g, -g
 
@@ -47,7 +47,7 @@ class Mul(Elementwise):
     function, verb = np.multiply, "multiply"
 
 
-@register_gradient(Mul)
+@register_gradient(Mul, linear=True)
 def _mul_gradient(op: Mul, g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Pair:
     return g * b, g * a
 
@@ -62,7 +62,7 @@ class Div(Elementwise):
         return quotient
 
 
-@register_gradient(Div)
+@register_gradient(Div, linear=True)
 def _div_gradient(op: Div, g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Pair:
     scaled = g / b
     return scaled, -(scaled * y)
@@ -78,7 +78,7 @@ class Pow(Elementwise):
     function, kinds = np.power, "fi"
 
 
-@register_gradient(Pow)
+@register_gradient(Pow, linear=True)
 def _pow_gradient(
     op: Pow, g: Tensor, y: Tensor, base: Tensor, exponent: Tensor
 ) -> tuple[Tensor | None, Tensor]:
@@ -110,7 +110,7 @@ class Minimum(Extremum):
     function, onnx_name, second_wins = np.minimum, "Min", "Greater"
 
 
-@register_gradient(Extremum)
+@register_gradient(Extremum, linear=True)
 def _extremum_gradient(
     op: Extremum, g: Tensor, y: Tensor, a: Tensor, b: Tensor
 ) -> tuple[Masked, Masked]:
@@ -122,7 +122,7 @@ class Neg(Elementwise):
     function, kinds = np.negative, "fi"
 
 
-@register_gradient(Neg)
+@register_gradient(Neg, linear=True)
 def _neg_gradient(op: Neg, g: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]:
     return (-g,)
 
@@ -136,7 +136,7 @@ class Square(Elementwise):
         return emit.node("Mul", x, x)
 
 
-@register_gradient(Square)
+@register_gradient(Square, linear=True)
 def _square_gradient(op: Square, g: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]:
     return (g * 2 * x,)
 
@@ -145,7 +145,7 @@ class Abs(Elementwise):
     function = np.abs
 
 
-@register_gradient(Abs)
+@register_gradient(Abs, linear=True)
 def _abs_gradient(op: Abs, g: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]:
     return (g * sign(x),)
 

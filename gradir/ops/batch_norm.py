@@ -106,7 +106,7 @@ class BatchNormGradient(OverBatch):
         return dx.astype(x.dtype), dgamma, dbeta
 
 
-@register_gradient(BatchNorm)
+@register_gradient(BatchNorm, linear=True)
 def _batch_norm_gradient(
     op: BatchNorm,
     g: Sequence[Tensor | None],

@@ -181,7 +181,7 @@ class Reblock(Composite):
         return moved.reshape([product(radix[digit] for digit in group) for group in after])
 
 
-@register_gradient(Reblock)
+@register_gradient(Reblock, linear=True)
 def _reblock_gradient(op: Reblock, g: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor | Masked]:
     dx = replace(op, source=op.target, target=op.source)(g).reshape(x.shape)
     # The padding may hold anything, log(0) included; the mask keeps that out of the gradient.

@@ -69,7 +69,7 @@ class Conv(Convolution):
         return _emit_conv(emit, x, w, window.pads, window.strides, window.dilations, self.groups)
 
 
-@register_gradient(Conv)
+@register_gradient(Conv, linear=True)
 def _conv_gradient(op: Conv, g: Tensor, y: Tensor, x: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
     dx = ConvInputGradient(op.window, op.groups, x.shape[2:])(g, w)
     return dx, ConvFilterGradient(op.window, op.groups)(x, g)
@@ -119,7 +119,7 @@ class ConvInputGradient(Convolution):
         return Pad(PLANE_PADS + tuple(rest)).to_onnx(emit, full)
 
 
-@register_gradient(ConvInputGradient)
+@register_gradient(ConvInputGradient, linear=True)
 def _input_gradient_gradient(
     op: ConvInputGradient, g: Tensor, dx: Tensor, dy: Tensor, w: Tensor
 ) -> tuple[Tensor, Tensor]:
@@ -172,7 +172,7 @@ class ConvFilterGradient(Convolution):
         return swapaxes(by_group, 0, 2).reshape(channels // self.groups, self.groups * batch, *size)
 
 
-@register_gradient(ConvFilterGradient)
+@register_gradient(ConvFilterGradient, linear=True)
 def _filter_gradient_gradient(
     op: ConvFilterGradient, g: Tensor, dw: Tensor, x: Tensor, dy: Tensor
 ) -> tuple[Tensor, Tensor]:

@@ -32,7 +32,7 @@ class Det(Op):
         return emit.node("Det", x)
 
 
-@register_gradient(Det)
+@register_gradient(Det, linear=True)
 def _det_gradient(op: Det, g: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]:
     # ONNX has no inverse. Cofactors need n^4 elements, but are right for singular matrices too.
     n, g = x.shape[-1], g[..., None, None]

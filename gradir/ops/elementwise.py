@@ -69,7 +69,7 @@ class Identity(Elementwise):
         return x
 
 
-@register_gradient(Identity)
+@register_gradient(Identity, linear=True)
 def _identity_gradient(op: Identity, g: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]:
     return (g,)
 
@@ -92,7 +92,7 @@ class Cast(Elementwise):
         return emit.node("Cast", x, to=self.dtype)
 
 
-@register_gradient(Cast)
+@register_gradient(Cast, linear=True)
 def _cast_gradient(op: Cast, g: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]:
     return (cast(g, x.dtype),)
 
@@ -106,7 +106,7 @@ class Where(Elementwise):
         return TensorType(common_dtype("select between", a, b), shape)
 
 
-@register_gradient(Where)
+@register_gradient(Where, linear=True)
 def _where_gradient(
     op: Where, g: Tensor, y: Tensor, condition: Tensor, a: Tensor, b: Tensor
 ) -> tuple[None, Masked, Masked]:

@@ -40,7 +40,7 @@ class Fence(Op):
         return emit.node("Xor" if dtype == BOOL else "Sub", x, zero)
 
 
-@register_gradient(Fence)
+@register_gradient(Fence, linear=True)
 def _fence_gradient(
     op: Fence, g: Tensor, y: Tensor, x: Tensor, *awaited: Tensor
 ) -> tuple[Tensor | None, ...]:

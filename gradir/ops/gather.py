@@ -42,7 +42,7 @@ class Take(Op):
         return emit.node("Gather", x, indices, axis=self.axis)
 
 
-@register_gradient(Take)
+@register_gradient(Take, linear=True)
 def _take_gradient(
     op: Take, g: Tensor, y: Tensor, x: Tensor, indices: Tensor
 ) -> tuple[Tensor, None]:
@@ -67,7 +67,7 @@ class TakeAlongAxis(Op):
         return emit.node("GatherElements", x, indices, axis=self.axis)
 
 
-@register_gradient(TakeAlongAxis)
+@register_gradient(TakeAlongAxis, linear=True)
 def _take_along_axis_gradient(
     op: TakeAlongAxis, g: Tensor, y: Tensor, x: Tensor, indices: Tensor
 ) -> tuple[Tensor, None]:
@@ -101,7 +101,7 @@ class ScatterAdd(Op):
         )
 
 
-@register_gradient(ScatterAdd)
+@register_gradient(ScatterAdd, linear=True)
 def _scatter_add_gradient(
     op: ScatterAdd, g: Tensor, y: Tensor, updates: Tensor, indices: Tensor
 ) -> tuple[Tensor, None]:

@@ -70,7 +70,7 @@ class Standardize(Normalization, Composite):
         return (centered * inverse).astype(x.dtype), inverse
 
 
-@register_gradient(Standardize)
+@register_gradient(Standardize, linear=True)
 def _standardize_gradient(
     op: Standardize, g: tuple[Tensor | None, Tensor | None], y: tuple[Tensor, Tensor], x: Tensor
 ) -> tuple[Tensor | None]:
@@ -112,7 +112,7 @@ class LayerNorm(Normalization, Composite):
         return self._emit_kernel(emit, 1, x, *parameters)[0]
 
 
-@register_gradient(LayerNorm)
+@register_gradient(LayerNorm, linear=True)
 def _layer_norm_gradient(
     op: LayerNorm, g: Tensor, y: Tensor, x: Tensor, gamma: Tensor, beta: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:

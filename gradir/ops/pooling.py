@@ -90,7 +90,7 @@ class MaxPool(Pool):
         return emit.inline(lambda x: MaxPool(self._unpadded)(self._pad_with_lowest(x)), x)
 
 
-@register_gradient(MaxPool)
+@register_gradient(MaxPool, linear=True)
 def _max_pool_gradient(op: MaxPool, g: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]:
     return (scatter_flat(g, ArgMaxPool(op.window)(x), x.shape),)
 
@@ -170,7 +170,7 @@ class AveragePool(Pool, Composite):
         return emit.inline(lambda x: AveragePool(self._unpadded)(pad_or_crop(x, pads)), x)
 
 
-@register_gradient(AveragePool)
+@register_gradient(AveragePool, linear=True)
 def _average_pool_gradient(op: AveragePool, g: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]:
     window, size = op.window, x.shape[2:]
     share = 1 / math.prod(window.kernel)
@@ -210,7 +210,7 @@ class Upsample(Composite):
         return emit.node("Resize", x, "", scales, mode="nearest", **rounding)
 
 
-@register_gradient(Upsample)
+@register_gradient(Upsample, linear=True)
 def _upsample_gradient(op: Upsample, g: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]:
     ndim = len(op.factors)
     blocks = Window(op.factors, op.factors, (1,) * ndim, ((0, 0),) * ndim)

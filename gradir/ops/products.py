@@ -60,7 +60,7 @@ class MatMul(Op):
         return emit.node("MatMul", a, swapped(b, b_type.ndim) if self.transpose_b else b)
 
 
-@register_gradient(MatMul)
+@register_gradient(MatMul, linear=True)
 def _matmul_gradient(
     op: MatMul, g: Tensor, y: Tensor, a: Tensor, b: Tensor
 ) -> tuple[Tensor, Tensor]:

@@ -59,7 +59,7 @@ class Sum(Reduction):
     function = np.sum
 
 
-@register_gradient(Sum)
+@register_gradient(Sum, linear=True)
 def _sum_gradient(op: Sum, g: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]:
     return (broadcast_to(g, x.shape),)
 
@@ -87,7 +87,7 @@ class Min(Extreme):
     function = np.min
 
 
-@register_gradient(Extreme)
+@register_gradient(Extreme, linear=True)
 def _extreme_gradient(op: Extreme, g: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]:
     winners = equal(x, y).astype(x.dtype)
     return (winners * (g / winners.sum(op.axes, keepdims=True)),)

@@ -18,7 +18,7 @@ class Remainder(Elementwise):
         return emit.node("Mod", a, b, fmod=1)
 
 
-@register_gradient(Remainder)
+@register_gradient(Remainder, linear=True)
 def _remainder_gradient(
     op: Remainder, g: Tensor, y: Tensor, a: Tensor, b: Tensor
 ) -> tuple[Tensor, Tensor]:

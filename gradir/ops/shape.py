@@ -55,7 +55,7 @@ class Reshape(Op):
         return emit.node("Reshape", x, emit.sizes(shape), allowzero=int(-1 not in shape))
 
 
-@register_gradient(Reshape)
+@register_gradient(Reshape, linear=True)
 def _reshape_gradient(op: Reshape, g: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]:
     return (Reshape(x.shape)(g),)
 
@@ -78,7 +78,7 @@ class Transpose(Op):
         return emit.node("Transpose", x, perm=self.order)
 
 
-@register_gradient(Transpose)
+@register_gradient(Transpose, linear=True)
 def _transpose_gradient(op: Transpose, g: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]:
     return (transpose(g, inverse_order(op.order)),)
 
@@ -110,7 +110,7 @@ class Broadcast(Op):
         return emit.node("Expand", x, emit.sizes(1 if old == new else new for old, new in pairs))
 
 
-@register_gradient(Broadcast)
+@register_gradient(Broadcast, linear=True)
 def _broadcast_gradient(op: Broadcast, g: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]:
     pairs = list(zip(x.shape, y.shape, strict=True))
     if all(old in (1, new) for old, new in pairs):

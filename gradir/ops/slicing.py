@@ -65,7 +65,7 @@ class Slice(Op):
         return emit.node("Slice", x, *arguments) if axes else x
 
 
-@register_gradient(Slice)
+@register_gradient(Slice, linear=True)
 def _slice_gradient(op: Slice, g: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]:
     for axis, step in enumerate(op.steps):
         g = _follow_with_zeros(g, axis, step - 1)
@@ -107,7 +107,7 @@ class Pad(Op):
         return emit.node("Slice", x, emit.sizes(-start for start in starts), emit.sizes(stops))
 
 
-@register_gradient(Pad)
+@register_gradient(Pad, linear=True)
 def _pad_gradient(op: Pad, g: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]:
     return (pad_or_crop(g, [(-before, -after) for before, after in op.pads]),)
 
@@ -128,7 +128,7 @@ class Flip(Op):
         return emit.node("Slice", x, backwards, beyond_first, emit.sizes(self.axes), backwards)
 
 
-@register_gradient(Flip)
+@register_gradient(Flip, linear=True)
 def _flip_gradient(op: Flip, g: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]:
     return (op(g),)
 
@@ -156,7 +156,7 @@ class Concat(Op):
         return emit.node("Concat", *parts, axis=self.axis)
 
 
-@register_gradient(Concat)
+@register_gradient(Concat, linear=True)
 def _concat_gradient(op: Concat, g: Tensor, y: Tensor, *parts: Tensor) -> list[Tensor]:
     return split_by_sizes(g, [part.shape[op.axis] for part in parts], op.axis)
 

@@ -53,7 +53,7 @@ class TopK(Op):
         return emit.multi_node("TopK", 2, x, k, axis=self.axis, largest=int(self.largest))
 
 
-@register_gradient(TopK)
+@register_gradient(TopK, linear=True)
 def _top_k_gradient(
     op: TopK, g: tuple[Tensor, None], y: tuple[Tensor, Tensor], x: Tensor
 ) -> tuple[Tensor]:

@@ -21,7 +21,7 @@ class Smooth(Elementwise):
         raise NotImplementedError
 
 
-@register_gradient(Smooth)
+@register_gradient(Smooth, linear=True)
 def _smooth_gradient(op: Smooth, g: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]:
     return (op.chain(g, y, x),)
 

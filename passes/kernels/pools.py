@@ -92,7 +92,7 @@ class TileMax(Composite):
         return _reduce(ops.max, cells)
 
 
-@register_gradient(TileMax)
+@register_gradient(TileMax, linear=True)
 def _tile_max_gradient(op: TileMax, g: Tensor, y: Tensor, cells: Tensor) -> tuple[Tensor]:
     return (ops.where(_winners(cells) > 0, g, 0),)
 

@@ -1,6 +1,6 @@
 """A reverse sweep in which each gradient g has a scale a, and stands for g / a.
 
-Gradient rules are linear in g, so they need not know.
+A gradient rule that is declared linear in g need not know. Any other is given the true gradient.
 """
 
 from __future__ import annotations
@@ -62,7 +62,8 @@ class ScaledSweep(Sweep):
 
     def contributions(self, node: Node, totals: Sequence[Contribution]) -> list[Contribution]:
         scale = self._least_scale([total for total in totals if total is not None])
-        if _may_run_foreign_rule(node):
+        rule = gradient_rule(type(node.op))
+        if rule and not rule.linear:
             unscaled = [None if t is None else times(t, 1 / self.scale_of(t)) for t in totals]
             parts = [times(part, scale) for part in super().contributions(node, unscaled)]
         else:
@@ -90,10 +91,3 @@ def times(part: AnyPart, factor: Tensor) -> AnyPart:
 
 def _value(part: Part) -> Tensor:
     return part.value if isinstance(part, Masked) else part
-
-
-def _may_run_foreign_rule(node: Node) -> bool:
-    """A user's rule may clip or otherwise test its gradient, so it must see the true one."""
-    rule = gradient_rule(type(node.op))
-    module = getattr(rule and rule.build, "__module__", "")
-    return bool(node.op.bodies) or not module.startswith("gradir.")

@@ -6,6 +6,7 @@ import pytest
 import gradir as gr
 from gradir import nn
 from gradir.ir import evaluate
+from gradir.ir.registry import registered_gradients
 from gradir.ops.convolution import Conv, ConvFilterGradient, ConvInputGradient
 from gradir.ops.window import Window
 from gradir.passes import AdaptiveScale, StaticScale, differentiate, plot_loss_scales
@@ -147,6 +148,28 @@ def test_a_custom_rule_sees_the_true_gradient(loss_scale):
     graph = gr.Graph({"y": y * 1e-4})
     graph = differentiate(graph, "y", "x", precision="float16", loss_scale=loss_scale)
     assert_close(evaluate(graph, {"x": np.ones((1, 2))})["x_grad"], [[1e-4, 3e-4]], 1e-3)
+
+
+@pytest.mark.parametrize(("linear", "expected"), [(True, 1e-9), (False, 0)])
+def test_a_rule_that_is_declared_linear_gets_the_scaled_gradient(linear, expected):
+    class Passed(gr.Op):
+        def infer(self, x):
+            return x
+
+        def evaluate(self, x):
+            return x
+
+    gr.register_gradient(Passed, linear=linear)(lambda op, g, y, x: (g,))
+    x = gr.input("x", (1,))
+    y = Passed()(x.astype("float16")).astype("float32") * 1e-9  # below the least float16
+    graph = differentiate(gr.Graph({"y": y}), "y", "x", loss_scale=2.0**24)
+    assert evaluate(graph, {"x": [1]})["x_grad"][0] == pytest.approx(expected, rel=1e-3)
+
+
+def test_our_own_rules_are_declared_linear_unless_their_bodies_may_hold_a_users_rule():
+    ours = {k: v for k, v in registered_gradients().items() if k.__module__.startswith("gradir.")}
+    undeclared = {kind.__name__ for kind, rule in ours.items() if not rule.linear}
+    assert undeclared == {"Cond", "Scan", "CustomGradient"}
 
 
 def test_gradients_by_inner_tensors_and_outputs_are_whole():
