@@ -8,6 +8,7 @@ from gradir import onnx
 from gradir.files import PathLike
 from gradir.ir import Graph
 from gradir.ir.graph import require_graph
+from gradir.onnx.declarations import Declarations
 from gradir.passes import pipeline, reduce_memory, simplify
 from gradir.passes.expansion import expand_for_onnx
 from gradir.passes.report import Report
@@ -77,8 +78,13 @@ def save(graph: Graph, path: PathLike, *, device: str = "auto") -> None:
 
     A memory mode that is still pending is carried out first.
     """
+    save_with(None, graph, path, device)
+
+
+def save_with(declarations: Declarations | None, graph: Graph, path: PathLike, device: str) -> None:
+    """`save`, for a graph that was made from a file whose declarations it should keep."""
     require_graph(graph, "saved")
     graph = expand_for_onnx(graph)
     if graph.memory is not None:
         graph = reduce_memory(simplify(graph), graph.memory)
-    onnx.save(graph, path, choose_target(device))
+    onnx.save(graph, path, choose_target(device), declarations)

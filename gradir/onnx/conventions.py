@@ -7,6 +7,7 @@ from pathlib import Path
 OPSET = 21  # from 22 on, several ops lack CUDA kernels
 IR_VERSION = 10
 FORMAT_VERSION = 1
+RESERVED_DOMAIN_PREFIX = "gradir."  # of the custom ops in a session, which no file may use
 
 # Of the model. The two lists are JSON arrays of names.
 FORMAT_KEY = "gradir.format"

@@ -1,18 +1,23 @@
-"""Loads a file as it stands, in order to train it, or as it would serve."""
+"""The loader: reads an ONNX file once, and imports it as often and in as many ways as needed."""
 
 from __future__ import annotations
 
+import copy
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
-from onnx import ModelProto
+from onnx import ModelProto, NodeProto
 
 from gradir.files import PathLike
 from gradir.ir import Graph
 from gradir.ir.errors import FileError, GradirError, OptionError
+from gradir.onnx import conventions
+from gradir.onnx.declarations import Declarations
 from gradir.onnx.importer import import_model
-from gradir.onnx.importer.structure import all_nodes
-from gradir.onnx.reading import read_model
+from gradir.onnx.importer.structure import model_nodes
+from gradir.onnx.reading import external_files, read_model
+from gradir.onnx.stateless import without_counter
+from gradir.ops.random import COUNTER
 
 
 def load(path: PathLike, *, batch_norm: str = "file") -> Graph:
@@ -21,28 +26,61 @@ def load(path: PathLike, *, batch_norm: str = "file") -> Graph:
     `batch_norm` is "file", to keep each BatchNormalization node's mode; "training", to use the
     batch's statistics and update the stored ones; or "inference", to use the stored ones.
     """
-    return _import(read_model(path), Path(path), batch_norm=batch_norm)
+    return ModelFile(path).load(batch_norm=batch_norm)
 
 
-def load_for_training(path: Path, batch_norm: str) -> Graph:
-    """Every batch norm that uses the batch's statistics also updates the stored ones."""
-    return _import(read_model(path), path, batch_norm=batch_norm, for_training=True)
+class ModelFile:
+    """An ONNX file that has been read."""
+
+    def __init__(self, path: PathLike) -> None:
+        self.path = Path(path)
+        self.model = read_model(self.path)
+
+    @property
+    def paths(self) -> list[Path]:
+        """The file, and what may lie beside it: a step's state, and external weights."""
+        weights = external_files(self.model, self.path.parent)
+        return [self.path, conventions.state_path(self.path), *weights]
+
+    @property
+    def declarations(self) -> Declarations:
+        return Declarations.of(self.model)
+
+    def load(
+        self,
+        *,
+        batch_norm: str = "file",
+        update_statistics: bool = False,
+        dropout: Literal["counted", "stateless", "off"] = "counted",
+    ) -> Graph:
+        """The file's graph. `batch_norm` is as for `gr.load`.
+
+        With `update_statistics`, every batch norm in training mode updates its stored statistics.
+        `dropout` says what selects the masks of Dropout nodes in training mode: a counter in the
+        state, or a draw by the runtime, which keeps the model's inputs and outputs as they are.
+        If it is "off", they drop nothing.
+        """
+        model = _without_dropout(self.model) if dropout == "off" else self.model
+        try:
+            graph = import_model(
+                model, self.path, batch_norm=batch_norm, update_statistics=update_statistics
+            )
+        except OptionError:
+            raise
+        except GradirError as error:
+            raise FileError(f"cannot load {self.path}: {error.cause}", hint=error.hint) from error
+        feeds_counter = any(x.name == COUNTER for x in model.graph.input)  # a saved step does
+        return without_counter(graph) if dropout == "stateless" and not feeds_counter else graph
 
 
-def load_for_inference(path: Path) -> Graph:
-    """Batch norms use their stored statistics, and Dropout nodes drop nothing."""
-    model = read_model(path)
-    for nodes in (model.graph.node, *(function.node for function in model.functions)):
-        for node in all_nodes(nodes):
-            if node.op_type == "Dropout" and node.domain in ("", "ai.onnx"):
-                del node.input[2:]  # training_mode
-    return _import(model, path, batch_norm="inference")
+def _without_dropout(model: ModelProto) -> ModelProto:
+    if any(map(_may_drop, model_nodes(model))):  # or else spare the copy of all weights
+        model = copy.deepcopy(model)
+        for node in filter(_may_drop, model_nodes(model)):
+            del node.input[2:]
+    return model
 
 
-def _import(model: ModelProto, path: Path, **modes: Any) -> Graph:
-    try:
-        return import_model(model, path, **modes)
-    except OptionError:
-        raise
-    except GradirError as error:
-        raise FileError(f"cannot load {path}: {error.cause}", hint=error.hint) from error
+def _may_drop(node: NodeProto) -> bool:
+    """Whether it is a Dropout with the third operand, training_mode."""
+    return node.op_type == "Dropout" and node.domain in ("", "ai.onnx") and len(node.input) > 2

@@ -1,10 +1,9 @@
-"""Loads a model for a command that must keep its inputs and outputs."""
+"""Dropout without state, for a model that must keep its inputs and outputs."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import ClassVar
 
 from gradir.ir import (
@@ -20,8 +19,6 @@ from gradir.ir import (
     transform,
 )
 from gradir.ir.rewrite import substitute_tensors
-from gradir.onnx.loading import load
-from gradir.onnx.reading import read_model
 from gradir.ops.random import COUNTER
 
 _COUNTS = float(1 << 24)  # as many as a float32 draw can tell apart
@@ -41,10 +38,9 @@ class RandomCount(Op):
         return emit.node("Cast", emit.node("Squeeze", draw), to=INT64)
 
 
-def load_stateless(path: Path) -> Graph:
-    """Dropout in training mode still drops, but a random draw selects its masks, not a counter."""
-    graph = load(path)
-    if COUNTER not in graph.updates or COUNTER in [x.name for x in read_model(path).graph.input]:
+def without_counter(graph: Graph) -> Graph:
+    """`graph`, in which a random draw selects the dropout masks, and not a counter in the state."""
+    if COUNTER not in graph.updates:
         return graph
     counter = graph.variables[COUNTER]
 

@@ -8,7 +8,8 @@ import numpy as np
 import onnx
 import pytest
 
-from gradir.ir import registry
+from gradir.ir import evaluate, registry
+from gradir.onnx.loading import ModelFile
 from gradir.ops.transcendental import Tanh
 from gradir.runtime.arrays import read_arrays
 from tests.support.onnx_files import W1, W2, X, interface, run_file, save_mlp, save_model
@@ -121,6 +122,33 @@ def test_metadata_and_declared_size_names_survive(gradir):
     gradir("optimize m.onnx -o o.onnx")
     assert interface("o.onnx") == interface("m.onnx")
     assert model.metadata_props[0] in onnx.load("o.onnx").metadata_props
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "optimize m.onnx -o o.onnx",
+        "grad m.onnx -o o.onnx --wrt x",
+        "train m.onnx -o o.onnx --data d.npz --validation d.npz --loss mse --optimizer sgd --lr 1",
+    ],
+)
+def test_a_command_reads_its_model_once_and_never_its_output(gradir, monkeypatch, command):
+    np.savez("d.npz", x=X, target=HIDDEN @ W2)
+    Path("o.onnx").write_text("the last result")
+    read, read_bytes = [], Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read.append(path) or read_bytes(path))
+    gradir(command)
+    assert [path.name for path in read if path.name in ("m.onnx", "o.onnx")] == ["m.onnx"]
+
+
+def test_loading_without_dropout_leaves_the_file_for_other_loads():
+    text = (
+        "(float[99] x) => (float[99] y) <float p = {0.5}, bool on = {1}> { y = Dropout(x, p, on) }"
+    )
+    save_model("m.onnx", text)
+    file, feeds = ModelFile("m.onnx"), {"x": np.ones(99)}
+    off, on = (evaluate(file.load(dropout=mode), feeds)["y"] for mode in ("off", "counted"))
+    assert (set(off), set(on)) == ({1}, {0, 2})
 
 
 @pytest.mark.parametrize("flags", ["--batch-size 7", "--size N=7"])

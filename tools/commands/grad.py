@@ -8,7 +8,7 @@ from __future__ import annotations
 from argparse import ArgumentParser, Namespace
 
 import gradir as gr
-from gradir.onnx.stateless import load_stateless
+from gradir.onnx.loading import ModelFile
 from gradir.tools.commands import flags
 from gradir.tools.commands.objective import chosen_output, select_sources
 from gradir.tools.commands.printing import print_table
@@ -30,8 +30,9 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    require_model_output(args.output, args.model)
-    model = load_stateless(args.model)
+    source = ModelFile(args.model)
+    require_model_output(args.output, source)
+    model = source.load(dropout="stateless")
     of = chosen_output(model, args.of)
     graph = gr.passes.differentiate(
         model,
@@ -42,7 +43,7 @@ def run(args: Namespace) -> None:
         precision=args.precision,
         loss_scale=args.loss_scale,
     )
-    graph = write_optimized(graph, args)
+    graph = write_optimized(graph, source, args)
     print_table(
         "added inputs", [(k, x.type) for k, x in graph.inputs.items() if k not in model.inputs]
     )

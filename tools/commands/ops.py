@@ -38,8 +38,7 @@ def _concrete_ops() -> Iterator[type[Op]]:
         op = pending.pop()
         variants = [kind for kind in op.__subclasses__() if not kind.__name__.startswith("_")]
         pending += variants
-        is_exported = op.to_onnx is not Op.to_onnx and op.__module__.startswith("gradir.ops.")
-        if is_exported and not variants:
+        if op.to_onnx is not Op.to_onnx and not variants:
             yield op
 
 

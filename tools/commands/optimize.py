@@ -5,7 +5,7 @@ from __future__ import annotations
 from argparse import ArgumentParser, Namespace
 
 import gradir as gr
-from gradir.onnx.stateless import load_stateless
+from gradir.onnx.loading import ModelFile
 from gradir.tools.commands import flags
 from gradir.tools.commands.printing import say
 from gradir.tools.commands.writing import require_model_output, write_optimized
@@ -18,7 +18,8 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    require_model_output(args.output, args.model)
+    source = ModelFile(args.model)
+    require_model_output(args.output, source)
     report = gr.Report()
-    write_optimized(load_stateless(args.model), args, report)
+    write_optimized(source.load(dropout="stateless"), source, args, report)
     say(str(report))

@@ -10,12 +10,13 @@ import numpy as np
 import gradir as gr
 from gradir.ir import Array
 from gradir.ir.types import type_of_array
+from gradir.onnx.loading import ModelFile
 from gradir.runtime.arrays import require_array_path, write_arrays
 from gradir.runtime.batches import count_examples, fixed_batch_size, take_rows
 from gradir.tools.commands import flags
 from gradir.tools.commands.data import add_data, data_paths, read_feeds
 from gradir.tools.commands.printing import print_table, say
-from gradir.tools.commands.writing import model_files, require_output
+from gradir.tools.commands.writing import require_output
 
 _SHOWN_ELEMENTS = 8
 
@@ -31,9 +32,10 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    graph = gr.load(args.model)
+    source = ModelFile(args.model)
+    graph = source.load()
     if args.output:
-        require_output(args.output, [*model_files(args.model), *data_paths(args.data)])
+        require_output(args.output, [*source.paths, *data_paths(args.data)])
         require_array_path(args.output, len(graph.outputs))
     session = gr.compile(graph, threads=args.threads, **flags.optimization(args))
     outputs = _run_in_batches(session, read_feeds(graph, args), args.batch_size)

@@ -9,7 +9,7 @@ from functools import partial
 import gradir as gr
 from gradir import optim
 from gradir.onnx.importer.model import BATCH_NORM_MODES
-from gradir.onnx.loading import load_for_training
+from gradir.onnx.loading import ModelFile
 from gradir.passes.training import is_training_step
 from gradir.tools.commands import flags
 from gradir.tools.commands.objective import LOSS, with_loss
@@ -44,9 +44,9 @@ def configure(parser: ArgumentParser) -> None:
     flags.add_precision(parser)
 
 
-def load_objective(args: Namespace) -> gr.Graph:
+def load_objective(source: ModelFile, args: Namespace) -> gr.Graph:
     """The model with its loss."""
-    model = load_for_training(args.model, args.batch_norm)
+    model = source.load(batch_norm=args.batch_norm, update_statistics=True)
     if is_training_step(model):
         hint = "give the model that it was made from"
         raise gr.GraphError(f"{args.model} is already a training step", hint=hint)

@@ -10,7 +10,7 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 import gradir as gr
-from gradir.onnx.loading import load_for_inference
+from gradir.onnx.loading import ModelFile
 from gradir.passes.pipeline import fix_sizes
 from gradir.runtime import ShardedSession, train
 from gradir.runtime.batches import Batch, fixed_batch_size
@@ -58,10 +58,11 @@ def run(args: Namespace) -> None:
 
 def _train(args: Namespace, ranks: Ranks) -> None:
     checkpoint = args.output.parent / f"{args.output.stem}.checkpoint.safetensors"
-    sources = [args.model, *data.data_paths([*args.data, *args.validation])]
-    require_model_output(args.output, args.model, sources)
-    require_output(checkpoint, sources)
-    objective = step.load_objective(args)
+    source = ModelFile(args.model)
+    inputs = [args.model, *data.data_paths([*args.data, *args.validation])]
+    require_model_output(args.output, source, inputs)
+    require_output(checkpoint, inputs)
+    objective = step.load_objective(source, args)
     examples, held_out = _read_data(objective, args)
     graph = step.build(objective, args)
     options: dict[str, Any] = {"threads": args.threads, **flags.optimization(args)}
@@ -73,7 +74,7 @@ def _train(args: Namespace, ranks: Ranks) -> None:
         session = gr.compile(graph, **options)
     validation = None
     if held_out:
-        inference = with_loss(load_for_inference(args.model), args.loss, args.of, args.class_axis)
+        inference = with_loss(_for_inference(source), args.loss, args.of, args.class_axis)
         options |= {"device": session.device, "threads": session.settings.threads}
         validation = gr.compile(inference, **options), held_out
     if ranks.is_first:
@@ -90,7 +91,11 @@ def _train(args: Namespace, ranks: Ranks) -> None:
         resume=args.resume,
     )
     if ranks.is_first:
-        write_model(load_for_inference(args.model).with_state(session.state), args)
+        write_model(_for_inference(source).with_state(session.state), source, args)
+
+
+def _for_inference(source: ModelFile) -> gr.Graph:
+    return source.load(batch_norm="inference", dropout="off")
 
 
 def _read_data(objective: gr.Graph, args: Namespace) -> tuple[Batch, Batch]:

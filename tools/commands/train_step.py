@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
 
+from gradir.onnx.loading import ModelFile
 from gradir.tools.commands import flags, step
 from gradir.tools.commands.objective import LOSS
 from gradir.tools.commands.printing import print_table, say
@@ -21,9 +22,10 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    require_model_output(args.output, args.model)
-    objective = step.load_objective(args)
+    source = ModelFile(args.model)
+    require_model_output(args.output, source)
+    objective = step.load_objective(source, args)
     graph = step.build(objective.replace(outputs={LOSS: objective.outputs[LOSS]}), args)
-    graph = write_optimized(graph, args)
+    graph = write_optimized(graph, source, args)
     print_table("inputs, besides the state", [(k, x.type) for k, x in graph.inputs.items()])
     say(step.describe(graph))

@@ -9,12 +9,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import gradir as gr
+from gradir.api import save_with
 from gradir.files import require_writable
 from gradir.ir import Graph, GraphError
 from gradir.ir.errors import FileError
 from gradir.onnx import conventions
-from gradir.onnx.declarations import copy_declarations
-from gradir.onnx.reading import external_files, read_model
+from gradir.onnx.loading import ModelFile
 from gradir.runtime.arrays import read_safetensors
 from gradir.runtime.loading import load_problem
 from gradir.tools.commands import flags
@@ -29,39 +29,35 @@ def require_output(path: Path, inputs: Iterable[Path]) -> None:
             raise FileError(f"writing {path} would overwrite an input", hint="choose another -o")
 
 
-def model_files(model: Path) -> list[Path]:
-    """The model, and what may lie beside it: a step's state, and external weights."""
-    return [model, conventions.state_path(model), *external_files(read_model(model), model.parent)]
-
-
-def require_model_output(path: Path, model: Path, others: Iterable[Path] = ()) -> None:
-    require_output(path, [*(model_files(model) if path.exists() else []), *others])
+def require_model_output(path: Path, source: ModelFile, others: Iterable[Path] = ()) -> None:
+    require_output(path, [*(source.paths if path.exists() else []), *others])
     if path.suffix.lower() != ".onnx":  # which also keeps it off a step's state
         raise FileError(f"cannot write a model to {path}", hint="end its name in .onnx")
 
 
-def write_optimized(graph: Graph, args: Namespace, report: gr.Report | None = None) -> Graph:
+def write_optimized(
+    graph: Graph, source: ModelFile, args: Namespace, report: gr.Report | None = None
+) -> Graph:
     """Optimise `graph` as the flags say, and write it to -o."""
     graph = gr.optimize(graph, report=report, **flags.optimization(args))
-    write_model(graph, args)
+    write_model(graph, source, args)
     return graph
 
 
-def write_model(graph: Graph, args: Namespace) -> None:
-    """Write `graph`, which was made from MODEL, to -o."""
+def write_model(graph: Graph, source: ModelFile, args: Namespace) -> None:
+    """Write `graph`, which was made from `source`, to -o."""
     path: Path = args.output
     if graph.updates:
         _require_own_state(conventions.state_path(path))
     with TemporaryDirectory(prefix=".gradir-", dir=path.parent) as folder:
         draft = Path(folder, path.name)
-        gr.save(graph, draft, device=args.device)
-        copy_declarations(read_model(args.model), draft)
+        save_with(source.declarations, graph, draft, args.device)
         if problem := load_problem(draft):
             raise GraphError(f"{path} was not written, as onnxruntime cannot load it: {problem}")
         companions = sorted(set(Path(folder).iterdir()) - {draft})
         for weights in (path.with_name(file.name) for file in companions):
             if weights.exists():
-                require_output(weights, model_files(args.model))
+                require_output(weights, source.paths)
         for file in [*companions, draft]:
             os.replace(file, path.with_name(file.name))
     say(f"wrote {' and '.join(str(path.with_name(file.name)) for file in [draft, *companions])}")

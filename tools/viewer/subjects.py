@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass
-from pathlib import Path
 
-from gradir import onnx
 from gradir.files import PathLike
 from gradir.ir import Graph, GraphError
 from gradir.ir.errors import GradirError
+from gradir.onnx.loading import ModelFile
 from gradir.tools.viewer.from_graph import scene_of_graph
 from gradir.tools.viewer.from_onnx import scene_of_model
 from gradir.tools.viewer.scene import Scene
@@ -20,15 +19,15 @@ class Subject:
     name: str
     graph: Graph | None
     """None for a file that is shown as it stands."""
-    path: Path | None = None
+    file: ModelFile | None = None
     problem: str = ""
     """Why the file could not be imported."""
 
     def scene(self) -> Scene:
         if self.graph is not None:
             return scene_of_graph(self.graph)
-        assert self.path is not None
-        return scene_of_model(onnx.read_model(self.path))
+        assert self.file is not None
+        return scene_of_model(self.file.model)
 
     @property
     def notes(self) -> list[str]:
@@ -51,12 +50,12 @@ def open_subject(model: Graph | PathLike, name: str = "graph", *, raw: bool) -> 
             f"only a graph or an ONNX file's path can be viewed, not a {type(model).__name__}",
             hint='write gr.Graph({"y": y})',
         )
-    path = Path(model)
+    file = ModelFile(model)  # one that is not a model at all is an error
+    path = file.path
     try:
-        return Subject(path.name, None if raw else onnx.load(path), path)
+        return Subject(path.name, None if raw else file.load(), file)
     except GradirError as error:
-        onnx.read_model(path)  # a file that is not a model at all is an error
         problem = error.cause.removeprefix(f"cannot load {path}: ")
         if path.parent.name:
             problem = problem.replace(f"{path.parent}{os.sep}", "")
-        return Subject(path.name, None, path, problem)
+        return Subject(path.name, None, file, problem)

@@ -142,7 +142,7 @@ def view_subjects(
 
 
 def _comparison(before: Subject, after: Subject, sizes: Mapping[str, int] | None) -> View:
-    if before.path and after.path and None in (before.graph, after.graph):
+    if before.file and after.file and None in (before.graph, after.graph):
         before, after = replace(before, graph=None), replace(after, graph=None)  # like with like
     if before.name == after.name:
         before, after = (

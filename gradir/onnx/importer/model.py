@@ -43,11 +43,12 @@ def import_model(
     path: Path = Path("model.onnx"),
     *,
     batch_norm: str = "file",
-    for_training: bool = False,
+    update_statistics: bool = False,
 ) -> Graph:
     """The graph of a model, whose external data and state file lie beside `path`."""
     require_choice("batch_norm", batch_norm, BATCH_NORM_MODES)
-    return _ModelImport(model, path, batch_norm, for_training or batch_norm == "training").run()
+    updates = update_statistics or batch_norm == "training"
+    return _ModelImport(model, path, batch_norm, updates).run()
 
 
 class _ModelImport:
@@ -56,6 +57,7 @@ class _ModelImport:
         self.declared = interface.declared_state(model)
         functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         structure.check_limits(model.graph, functions)
+        _refuse_reserved_domains(model)
         source = Source(model, path.parent, functions, batch_norm, updates_statistics=updates)
         self.frame = Frame(source, _checked_opsets(model), {})
         self.outputs = [output.name for output in model.graph.output]
@@ -169,6 +171,17 @@ class _ModelImport:
 def _is_plain(node: NodeProto, op_type: str) -> bool:
     is_standard = node.op_type == op_type and node.domain in ("", "ai.onnx")
     return is_standard and len(node.output) == 1 and len(node.input) <= 1
+
+
+def _refuse_reserved_domains(model: ModelProto) -> None:
+    """Such a node would be carried to onnxruntime, and call generated code on any operands."""
+    for node in structure.model_nodes(model):
+        if node.domain.startswith(conventions.RESERVED_DOMAIN_PREFIX):
+            raise FileError(
+                f"{structure.describe(node)} ({node.op_type}) is of the domain {node.domain!r}, "
+                "which is reserved for the kernels that a gradir session generates",
+                hint="gr.save writes standard ops only; give ops of your own another domain",
+            )
 
 
 def _checked_opsets(model: ModelProto) -> dict[str, int]:

@@ -6,7 +6,7 @@ import graphlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
-from onnx import FunctionProto, GraphProto, NodeProto
+from onnx import FunctionProto, GraphProto, ModelProto, NodeProto
 
 from gradir.ir.errors import FileError
 from gradir.onnx import limits
@@ -32,6 +32,16 @@ def all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
         for graph in subgraphs(node):
             yield from all_nodes(graph.node)
         yield node
+
+
+def model_nodes(model: ModelProto) -> Iterator[NodeProto]:
+    """The nodes of the main graph, of the functions, and of all their subgraphs."""
+    yield from all_nodes(model.graph.node)
+    for function in model.functions:
+        yield from all_nodes(function.node)
+        for default in function.attribute_proto:
+            for graph in (default.g, *default.graphs):
+                yield from all_nodes(graph.node)
 
 
 def reads(node: NodeProto) -> list[str]:

@@ -21,9 +21,9 @@ from gradir.onnx.importer.carrying import carry
 from gradir.onnx.importer.node import OnnxNode, Value
 from gradir.onnx.importer.structure import (
     FunctionKey,
-    all_nodes,
     describe,
     function_key,
+    model_nodes,
     needed_in_order,
 )
 from gradir.onnx.importer.table import (
@@ -59,8 +59,7 @@ class Source:
 
     @cached_property
     def tested_for_nan(self) -> set[str]:
-        bodies = [self.model.graph.node, *(function.node for function in self.functions.values())]
-        nodes = (node for body in bodies for node in all_nodes(body) if node.op_type == "IsNaN")
+        nodes = (node for node in model_nodes(self.model) if node.op_type == "IsNaN")
         return {name for node in nodes for name in node.input}
 
     def new_size(self, op_type: str) -> Symbolic:
