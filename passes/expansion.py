@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from gradir.ir import Composite, Graph, Node, Op, Tensor, rebuild, transform, upstream
+from gradir.ops.attention import AttentionOp
 from gradir.ops.batch_norm import OverBatch
 
 Selection: TypeAlias = type[Op] | tuple[type[Op], ...] | Callable[[Node], bool]
@@ -30,7 +31,7 @@ def expand_composites(graph: Graph, selection: Selection = Composite) -> Graph:
 
 def expand_for_onnx(graph: Graph) -> Graph:
     """Expand the ops that have no ONNX kernel, and whose parts other passes should see."""
-    return expand_composites(graph, OverBatch)
+    return expand_composites(graph, (OverBatch, AttentionOp))
 
 
 def _expand(graph: Graph, is_selected: Callable[[Node], bool]) -> Graph:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 
 from gradir import ops
-from gradir.ir import BOOL, ShapeError, Tensor, TensorLike
+from gradir.ir import BOOL, ShapeError, Tensor, TensorLike, TensorType
 from gradir.ir.types import broadcast_shapes, require_kind
 from gradir.nn.activations import dropout, softmax
+from gradir.ops.attention import Attention, causal_mask
 from gradir.ops.products import MatMul
+from gradir.ops.random import checked_rate
 
 
 def attention(
@@ -18,7 +20,7 @@ def attention(
     *,
     mask: TensorLike | None = None,
     causal: bool = False,
-    scale: float | None = None,
+    scale: float | Tensor | None = None,
     dropout_rate: float = 0.0,
 ) -> Tensor:
     """softmax(scale * query @ key.T) @ value, on (..., length, features). Leading axes broadcast.
@@ -33,27 +35,33 @@ def attention(
             f"the query {q.type}, key {k.type} and value {v.type} do not fit",
             hint="query and key share their last size; key and value share the one before",
         )
-    factor = 1 / ops.sqrt(ops.constant(q.shape[-1], q.dtype)) if scale is None else scale
-    scores = MatMul(transpose_b=True)(q * factor, k)
-    allowed = ops.arange(q.shape[-2])[:, None] >= ops.arange(k.shape[-2]) if causal else None
+    if scale is None and not isinstance(q.shape[-1], int):
+        q, scale = q / ops.sqrt(ops.constant(q.shape[-1], q.dtype)), 1
+    scale = 1 / math.sqrt(max(int(q.shape[-1]), 1)) if scale is None else scale
+    if isinstance(scale, Tensor):
+        q, scale = q * scale, 1
+    bias: list[Tensor] = []
     seeing = None
     if mask is not None:
-        given = _checked_mask(mask, scores)
+        given = _checked_mask(mask, MatMul(transpose_b=True).infer(q.type, k.type))
         if given.dtype == BOOL:
-            allowed = given if allowed is None else allowed & given
+            allowed = causal_mask(q, k) & given if causal else given
             seeing = ops.any(allowed, -1, keepdims=True)
             allowed = allowed | ~seeing  # a row of -inf would give NaN
-        else:
-            scores = scores + given.astype(q.dtype)
-    if allowed is not None:  # selecting on the small mask and adding beats selecting scores
-        scores = scores + ops.where(allowed, ops.constant(0, q.dtype), -math.inf)
-    result = dropout(softmax(scores), rate=dropout_rate) @ v
+            given, causal = ops.where(allowed, ops.constant(0, q.dtype), -math.inf), False
+        bias = [given]
+    op = Attention(float(scale), bool(causal))
+    if checked_rate(dropout_rate):
+        probabilities = softmax(op.scores(q, k, *bias)).astype(v.dtype)
+        result = dropout(probabilities, rate=dropout_rate) @ v
+    else:
+        result, _ = op.apply(q, k, v, *bias)
     return result if seeing is None else result * seeing.astype(q.dtype)
 
 
-def _checked_mask(mask: TensorLike, scores: Tensor) -> Tensor:
+def _checked_mask(mask: TensorLike, scores: TensorType) -> Tensor:
     tensor = ops.as_tensor(mask)
     require_kind("mask attention with", tensor.type, "bf")
-    if not tensor.ndim or broadcast_shapes("mask", scores.type, tensor.type) != scores.shape:
-        raise ShapeError(f"the mask {tensor.type} does not fit the scores {scores.type}")
+    if not tensor.ndim or broadcast_shapes("mask", scores, tensor.type) != scores.shape:
+        raise ShapeError(f"the mask {tensor.type} does not fit the scores {scores}")
     return tensor

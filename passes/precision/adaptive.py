@@ -11,6 +11,7 @@ from gradir.ir import FLOAT16, Input, Node, Tensor
 from gradir.ir.origin import current_origin
 from gradir.ir.registry import Contribution
 from gradir.ops.activation import LogSoftmax, Softmax
+from gradir.ops.attention import Attention
 from gradir.ops.elementwise import Cast
 from gradir.ops.statistics import widened
 from gradir.passes.precision import factors
@@ -54,6 +55,8 @@ class AdaptiveSweep(ScaledSweep):
     def contributions(self, node: Node, totals: Sequence[Contribution]) -> list[Contribution]:
         if isinstance(node.op, NORMALIZATIONS) and node.inputs[0].dtype == FLOAT16:
             return super().contributions(node, self._rescaled_for_norm(node, totals))
+        if isinstance(node.op, Attention) and node.inputs[0].dtype == FLOAT16:
+            return super().contributions(node, self._rescaled_for_attention(node, totals))
         g = totals[0]
         enters_float16 = isinstance(node.op, (Cast, *PRODUCTS)) and node.inputs[0].dtype == FLOAT16
         if g is None or not enters_float16:
@@ -80,13 +83,31 @@ class AdaptiveSweep(ScaledSweep):
         )
         return [self.with_scale(widened(g) * factor, scale * factor), *totals[1:]]
 
+    def _rescaled_for_attention(
+        self, node: Node, totals: Sequence[Contribution]
+    ) -> list[Contribution]:
+        """The gradients of attention's results. One factor serves those of q, k and v."""
+        assert isinstance(node.op, Attention)
+        if totals[0] is None:
+            return list(totals)
+        options, (q, k, v) = self._options.in_scope(node.origin.scope), node.inputs[:3]
+        g, scale, score_scale = apply_mask(totals[0]), self.scale_of(totals[0]), node.op.scale
+        if options.method == "fixed":
+            factor = _fixed(options.factor, scale, options)
+        else:
+            factor = self._choose(
+                lambda: factors.attention_factor(
+                    g, q, k, v, score_scale, scale, options, self._room
+                )
+            )
+        return [self.with_scale(times(g, factor), scale * factor), *totals[1:]]
+
     def _factor(self, node: Node, index: int, g: Tensor, scale: Tensor) -> Tensor:
         """What `g` is multiplied by on its way to one operand."""
         options = self._options.in_scope(node.origin.scope)
         is_cast, is_weight = isinstance(node.op, Cast), node.inputs[index] in self._weights
         if options.method == "fixed":
-            given = ops.constant(1.0 if is_cast or is_weight else float(options.factor))
-            return factors.capped(given, scale, replace(options, power_of_two=False))
+            return _fixed(1 if is_cast or is_weight else options.factor, scale, options)
         if is_cast:
             is_logits = options.cast == "auto" and node.outputs[0] in self._logits
             lognormal = is_logits or options.cast == "lognormal"
@@ -108,11 +129,17 @@ class AdaptiveSweep(ScaledSweep):
         return self.updates[last]
 
 
+def _fixed(factor: float, scale: Tensor, options: AdaptiveScale) -> Tensor:
+    return factors.capped(ops.constant(float(factor)), scale, replace(options, power_of_two=False))
+
+
 def _weights(nodes: Sequence[Node]) -> set[Tensor]:
     """What comes from state and constants through no product, so that its gradient ends there."""
     weights: set[Tensor] = set()
     for node in nodes:
-        if not isinstance(node.op, (Input, *PRODUCTS)) and weights.issuperset(node.inputs):
+        if not isinstance(node.op, (Input, Attention, *PRODUCTS)) and weights.issuperset(
+            node.inputs
+        ):
             weights.update(node.outputs)
     return weights
 

@@ -41,6 +41,44 @@ def product_factor(
     return ops.where(greatest > 0, _between(options.u_min / smallest, peak, scale, options), 1)
 
 
+def attention_factor(
+    g: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    score_scale: float,
+    scale: Tensor,
+    options: AdaptiveScale,
+    room: Tensor | float = 1,
+) -> Tensor:
+    """What to multiply `g` by, so that all products in attention's gradient stay in range.
+
+    The probabilities are not at hand. Even ones give the smallest gradients, and sharp ones the
+    largest.
+    """
+    g, q, k, v = map(_magnitude, (g, q, k, v))
+    q = q * abs(score_scale)
+    queries, keys, width = (ops.constant(n, FLOAT32) for n in (g.shape[-2], *v.shape[-2:]))
+    scores = _rms(g) * _rms(v) * ops.sqrt(width) / keys
+    typical = [
+        scores,
+        scores * _rms(k) * ops.sqrt(keys) * abs(score_scale),
+        scores * _rms(q) * ops.sqrt(queries),
+        _rms(g) * ops.sqrt(queries) / keys,
+    ]
+    smallest = _without_zeros(ops.stack(typical)).min() * _normal_edge(options)
+    # For each query, this bounds the sum of the magnitudes of its scores' gradients.
+    rows = _row_norms(g) * _row_norms(v).max()
+    greatest = [
+        rows.max(),
+        rows.max() * k.max() * max(abs(score_scale), 1),
+        _sum_over_queries(rows * q.max(-1, keepdims=True), k).max() / 2,
+        _sum_over_queries(g, v).max(),
+    ]
+    factor = _between(options.u_min / smallest, ops.stack(greatest).max() / room, scale, options)
+    return ops.where(g.max() > 0, factor, 1)
+
+
 def cast_factor(
     g: Tensor, scale: Tensor, options: AdaptiveScale, room: Tensor | float = 1, *, lognormal: bool
 ) -> Tensor:
@@ -121,6 +159,15 @@ def _without_zeros(magnitude: Tensor) -> Tensor:
 
 def _norm(x: Tensor) -> Tensor:
     return ops.sqrt(ops.square(x).sum())
+
+
+def _row_norms(x: Tensor) -> Tensor:
+    return ops.sqrt(ops.square(x).sum(-1, keepdims=True))
+
+
+def _sum_over_queries(x: Tensor, keys: Tensor) -> Tensor:
+    """`x`, summed over all the queries that read the same matrix of `keys`."""
+    return ops.sum_to(x, (*keys.shape[:-2], 1, x.shape[-1]))
 
 
 def _rms(x: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from gradir.ir import BOOL, FLOAT32, Constant, Graph, Node, Tensor
 from gradir.ir.effects import Effect, value_operands
 from gradir.onnx.half import EXACT_OPS
 from gradir.ops.arithmetic import Add, Mul, Sub
+from gradir.ops.attention import Attention
 from gradir.ops.elementwise import Cast
 from gradir.ops.nonlinear import FusedActivation
 from gradir.ops.pooling import ArgMaxPool, AveragePool
@@ -25,6 +26,7 @@ from gradir.ops.transcendental import Sigmoid, Tanh, TanhSlope
 from gradir.passes.precision.norms import NORMALIZATIONS
 from gradir.passes.precision.products import PRODUCTS
 
+_HALVED = (*PRODUCTS, Attention)
 _SAFE_OPS = (*EXACT_OPS, Effect, Sigmoid, Tanh, TanhSlope, FusedActivation, AveragePool)
 FLOAT16_TINY, FLOAT16_MAX = 2.0**-14, 65504.0
 _LARGEST_FACTOR = 4.0  # a gradient's scale leaves room for this much growth
@@ -35,14 +37,14 @@ def float16_nodes(graph: Graph, is_exempt: Callable[[Node], bool]) -> set[Node]:
     able: set[Node] = set()
     streams = _residual_streams(graph)
     for node in graph.nodes:
-        if isinstance(node.op, PRODUCTS) or any(x.node in after_product for x in node.inputs):
+        if isinstance(node.op, _HALVED) or any(x.node in after_product for x in node.inputs):
             after_product.add(node)
             if not is_exempt(node) and _is_able(node, able, streams):
                 able.add(node)
     chosen: set[Node] = set()
     for node in reversed(graph.nodes):
         readers = (r for y in node.outputs for r in graph.consumers[y] if y in float_operands(r))
-        if node in able and (isinstance(node.op, PRODUCTS) or not chosen.isdisjoint(readers)):
+        if node in able and (isinstance(node.op, _HALVED) or not chosen.isdisjoint(readers)):
             chosen.add(node)
     # These give integers, and so just follow their operand.
     return chosen | {
@@ -54,6 +56,8 @@ def float_operands(node: Node) -> Sequence[Tensor]:
     """The operands whose element type the node computes in."""
     if isinstance(node.op, NORMALIZATIONS):
         return node.inputs[:1]
+    if isinstance(node.op, Attention):  # a mask's large numbers would not fit
+        return node.inputs[:3]
     return [x for x in value_operands(node) if x.type.is_float]
 
 
@@ -81,7 +85,7 @@ def _is_able(node: Node, able: Container[Node], streams: Container[Tensor]) -> b
             return any(x.node in able for x in operands)
         case Mul():
             return all(x.node in able or _bound(x) <= _LARGEST_FACTOR for x in operands)
-    return isinstance(node.op, (*PRODUCTS, *_SAFE_OPS))
+    return isinstance(node.op, (*_HALVED, *_SAFE_OPS))
 
 
 def _residual_streams(graph: Graph) -> set[Tensor]:
@@ -92,7 +96,7 @@ def _residual_streams(graph: Graph) -> set[Tensor]:
     streams: set[Tensor] = set()
     for node in graph.nodes:
         is_sum = isinstance(node.op, Add | Sub) and node.inputs[0].shape == node.inputs[1].shape
-        passes_on = not isinstance(node.op, (*PRODUCTS, *NORMALIZATIONS))
+        passes_on = not isinstance(node.op, (*_HALVED, *NORMALIZATIONS))
         if is_sum or (passes_on and not streams.isdisjoint(node.inputs)):
             streams.update(node.outputs)
     return streams

@@ -4,6 +4,7 @@ import numpy as np
 
 from gradir import ops
 from gradir.ops import nonlinear, normalization, pooling, resampling
+from gradir.ops.attention import Attention, AttentionGradient
 from gradir.ops.batch_norm import BatchNormGradient
 from gradir.ops.window import Window, same_pads
 from tests.support.table import Row, positive
@@ -40,6 +41,18 @@ def standardized(x, axes):
 def mixed(a, b, c):
     """Three results as one, so that a gradient reaches each."""
     return a * b + c * (a + 2)
+
+
+def attended(q, k, v, bias):
+    weights = np.exp(0.7 * q @ k.swapaxes(-1, -2) + bias)
+    sums = weights.sum(-1, keepdims=True)
+    return weights / sums @ v, np.log(sums)
+
+
+def attention_gradients(g, q, k, v, bias):
+    results = Attention(0.7, True).apply(q, k, v, bias)
+    found = AttentionGradient(0.7, True, bias_gradient=True).apply(g, q, k, v, *results, bias)
+    return ops.concatenate([part.reshape(-1) for part in found])
 
 
 def gelu(x):
@@ -143,6 +156,25 @@ ROWS = [
             *BatchNormGradient((0,), 0.1).apply(g, x, gamma, mean, variance)
         ),
         *[("h", 4), ("h", 4), (1, 4), (1, 4), positive(1, 4)],
+    ),
+    Row(
+        "attention with a bias and its log-sum-exp",
+        lambda *operands: ops.multiply(*Attention(0.7, False).apply(*operands)),
+        *[("n", 2, "h", 4), ("n", 2, "w", 4), ("n", 2, "w", 3), (2, "h", "w")],
+        reference=lambda *operands: np.multiply(*attended(*operands)),
+    ),
+    Row(
+        "causal attention with shared keys",
+        lambda q, k, v: Attention(0.7, True).apply(q, k, v)[0],
+        *[(2, "h", 4), ("w", 4), ("n", 1, "w", 3)],
+        reference=lambda q, k, v: attended(
+            q, k, v, np.where(np.tri(q.shape[1], len(k)), 0, -np.inf)
+        )[0],
+    ),
+    Row(
+        "attention's gradient",
+        attention_gradients,
+        *[("n", "h", 3), ("n", "h", 4), ("n", "w", 4), ("n", "w", 3), ("w",)],
     ),
     Row(
         "local_response_norm",
