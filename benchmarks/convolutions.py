@@ -16,6 +16,8 @@ from benchmarks import harness
 from gradir import nn
 from gradir.ir import Target
 from gradir.passes import simplify
+from gradir.passes.backends import backend_for
+from gradir.passes.plan import Plan
 from gradir.runtime.devices import require_device
 from gradir.runtime.executable import Executable
 from gradir.runtime.loading import Settings
@@ -86,7 +88,8 @@ def speed_up(layer: Layer, training: bool, args: Namespace) -> float | None:
     feeds = {k: rng.random([*map(int, x.shape)], np.float32) for k, x in obvious.inputs.items()}
     timers, results = {}, {}
     for name, graph in {"obvious": obvious, "chosen": chosen}.items():
-        executable = Executable(graph, Target.parse(args.device), Settings(threads=args.threads))
+        plan = Plan(graph, backend_for(Target.parse(args.device)))
+        executable = Executable(plan, Settings(threads=args.threads))
         results[name] = executable.run(feeds)
         timers[name] = partial(
             harness.seconds_per_call, partial(executable.run, feeds), args.seconds

@@ -15,6 +15,7 @@ from benchmarks.frameworks.in_gradir import Layers
 from benchmarks.networks import atrous_stack
 from benchmarks.workloads import Data
 from gradir.onnx.conventions import IR_VERSION, OPSET
+from gradir.passes.backends import backend_for
 from gradir.runtime.devices import require_device
 from gradir.runtime.loading import Settings, open_session
 
@@ -43,7 +44,7 @@ def compare(rate: int, args: Namespace) -> list[object]:
     compile_with = partial(gr.compile, graph, device=args.device, threads=args.threads)
     model = dilated_model([graph.state[f"atrous_{i}/kernel"] for i in range(DEPTH)], rate)
     settings = Settings(threads=args.threads, cuda=gr.runtime.CudaOptions(graphs=False))
-    theirs = open_session(model, require_device(args.device), settings)
+    theirs = open_session(model, backend_for(require_device(args.device)), settings)
     calls = {
         "ours": partial(compile_with().run, {"x": images}),
         "portable": partial(compile_with(kernels="portable").run, {"x": images}),

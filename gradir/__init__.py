@@ -1,7 +1,7 @@
 """gradir: gradients and whole training steps as one standard ONNX graph."""
 
 from gradir import models, nn, optim, passes, runtime
-from gradir.api import compile, optimize, save
+from gradir.api import compile, optimize, plan, save
 from gradir.autodiff import (
     custom_gradient,
     gradients,
@@ -16,6 +16,7 @@ from gradir.ir.errors import (
     DeviceError,
     DisconnectedGradientError,
     DTypeError,
+    FallbackWarning,
     FeedError,
     FileError,
     GradientError,
@@ -120,6 +121,7 @@ __all__ = [
     "DeviceError",
     "DisconnectedGradientError",
     "Emitter",
+    "FallbackWarning",
     "FeedError",
     "FileError",
     "GradientError",
@@ -201,6 +203,7 @@ __all__ = [
     "pad",
     "parameter",
     "passes",
+    "plan",
     "power",
     "prevent_gradient",
     "prod",

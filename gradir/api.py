@@ -10,11 +10,15 @@ from gradir.ir import Graph
 from gradir.ir.graph import require_graph
 from gradir.onnx.declarations import Declarations
 from gradir.passes import pipeline, reduce_memory, simplify
+from gradir.passes.backends import backend_for
 from gradir.passes.expansion import expand_for_onnx
+from gradir.passes.plan import Plan
 from gradir.passes.report import Report
+from gradir.passes.typical import typical_sizes
 from gradir.runtime import CudaOptions, Session
 from gradir.runtime.devices import choose_target, require_device
 from gradir.runtime.loading import DEFAULT_SETTINGS
+from gradir.runtime.planning import make_plan
 from gradir.runtime.tuning import DeviceTimer
 
 
@@ -37,11 +41,32 @@ def optimize(
     """
     require_graph(graph, "optimised")
     target = require_device(device) if tune else choose_target(device)
-    timer = DeviceTimer(target, DEFAULT_SETTINGS) if tune else None
+    timer = DeviceTimer(backend_for(target), DEFAULT_SETTINGS) if tune else None
     options = pipeline.Options(
-        target=target, atrous=atrous, forms=forms, timer=timer, report=report
+        backend=backend_for(target), atrous=atrous, forms=forms, timer=timer, report=report
     )
     return pipeline.optimize(pipeline.fix_sizes(graph, sizes), options)
+
+
+def plan(
+    graph: Graph,
+    *,
+    device: str = "auto",
+    atrous: str = "auto",
+    forms: str = "auto",
+    sizes: Mapping[str, int] | None = None,
+    kernels: str = "auto",
+) -> Plan:
+    """What a session would launch for `graph` on `device`, which this machine need not have.
+
+    Nothing is compiled. The options are those of `compile`; a size that `sizes` leaves out is
+    taken to be typical.
+    """
+    require_graph(graph, "planned")
+    backend = backend_for(choose_target(device))
+    options = pipeline.Options(backend=backend, atrous=atrous, forms=forms, kernels=kernels)
+    graph = pipeline.fix_sizes(graph, sizes)
+    return make_plan(graph.with_sizes(typical_sizes(graph)), options)
 
 
 def compile(
@@ -51,6 +76,7 @@ def compile(
     atrous: str = "auto",
     forms: str = "auto",
     sizes: Mapping[str, int] | None = None,
+    kernels: str = "auto",
     tune: bool = False,
     report: Report | None = None,
     threads: int | None = None,
@@ -58,7 +84,9 @@ def compile(
 ) -> Session:
     """A session that optimises `graph` for the shapes that it is fed, and runs it.
 
-    `device` is "auto", "cpu", "cuda" or "cuda:N". The other options are those of `optimize`.
+    `device` is "auto", "cpu", "cuda" or "cuda:N". `kernels` is "generated", "portable" for
+    onnxruntime's own, or "auto", which generates them where that works and is worth the time. The
+    other options are those of `optimize`.
     """
     return Session(
         graph,
@@ -66,6 +94,7 @@ def compile(
         atrous=atrous,
         forms=forms,
         sizes=sizes,
+        kernels=kernels,
         tune=tune,
         report=report,
         threads=threads,
@@ -76,7 +105,8 @@ def compile(
 def save(graph: Graph, path: PathLike, *, device: str = "auto") -> None:
     """Write `graph` as ONNX, unoptimised. A training step's state goes into a file beside it.
 
-    A memory mode that is still pending is carried out first.
+    A memory mode that is still pending is carried out first. By default the file is for the device
+    that the graph was optimised for, or else for this machine's.
     """
     save_with(None, graph, path, device)
 
@@ -87,4 +117,5 @@ def save_with(declarations: Declarations | None, graph: Graph, path: PathLike, d
     graph = expand_for_onnx(graph)
     if graph.memory is not None:
         graph = reduce_memory(simplify(graph), graph.memory)
-    onnx.save(graph, path, choose_target(device), declarations)
+    target = (device == "auto" and graph.target) or choose_target(device)
+    onnx.save(graph, path, target, declarations)

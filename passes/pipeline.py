@@ -1,39 +1,34 @@
-"""The order of the optimisation passes."""
+"""Runs a backend's passes, under the options that the user gave."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
-from gradir.ir import CPU, Graph, OptionError, Target, require_choice
+from gradir.ir import Graph, OptionError, require_choice
 from gradir.ir.binding import size_names
 from gradir.ir.errors import suggest
 from gradir.ir.options import require_count
-from gradir.passes.atrous import fold_atrous, fuse_atrous, fuse_where_faster
-from gradir.passes.expansion import expand_for_onnx
-from gradir.passes.forms import choose_forms_by
 from gradir.passes.forms.choice import Chooser, Timer
-from gradir.passes.kernels import choose_cpu_kernels
-from gradir.passes.kernels.pools import pool_by_masks
-from gradir.passes.layout import choose_layouts
-from gradir.passes.memory import apply_pending_mode
 from gradir.passes.report import Report, Stage, collecting_notes
-from gradir.passes.scheduling import schedule
-from gradir.passes.simplification import simplify
 
-Pass: TypeAlias = Callable[[Graph], Graph]
+if TYPE_CHECKING:
+    from gradir.passes.backends import Backend
+
 ATROUS_MODES = ("auto", "space-to-batch", "dilated")
 FORM_MODES = ("auto", "direct")
+KERNEL_MODES = ("auto", "generated", "portable")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """What `gr.optimize` and `gr.compile` share."""
+    """What `gr.optimize`, `gr.plan` and `gr.compile` share."""
 
-    target: Target = CPU
+    backend: Backend
     atrous: str = "auto"
     forms: str = "auto"
+    kernels: str = "auto"
     sizes: Mapping[str, int] | None = None
     timer: Timer | None = None
     report: Report | None = None
@@ -41,16 +36,32 @@ class Options:
     def __post_init__(self) -> None:
         require_choice("atrous", self.atrous, ATROUS_MODES)
         require_choice("forms", self.forms, FORM_MODES)
+        require_choice("kernels", self.kernels, KERNEL_MODES)
         if not isinstance(self.report, Report | None):
             raise OptionError(f"report must be a gr.Report(), not {self.report!r}")
 
+    @property
+    def chooser(self) -> Chooser:
+        """What picks the portable form of each convolution."""
+        return Chooser(self.backend.has_cost_model, self.timer, only_direct=self.forms == "direct")
 
-def optimize(graph: Graph, options: Options) -> Graph:
-    """Run every pass. The named sizes that `options` fixes must have been fixed already."""
+
+Pass: TypeAlias = Callable[[Graph, Options], Graph]
+Pipeline: TypeAlias = Mapping[str, Pass]
+"""Passes in order, by the names that a report shows."""
+
+
+def without_options(run: Callable[[Graph], Graph]) -> Pass:
+    return lambda graph, options: run(graph)
+
+
+def run_pipeline(graph: Graph, pipeline: Pipeline, options: Options) -> Graph:
+    """The named sizes that `options` fixes must have been fixed already."""
     stages = [Stage("input", graph)]
-    for name, run in _passes(options):
+    graph = graph.replace(target=options.backend.target)
+    for name, run in pipeline.items():
         with collecting_notes() as notes:
-            graph = run(graph)
+            graph = run(graph, options)
         if options.report is not None:
             stages.append(Stage(name, graph, tuple(notes)))
     if options.report is not None:
@@ -58,21 +69,9 @@ def optimize(graph: Graph, options: Options) -> Graph:
     return graph
 
 
-def _passes(options: Options) -> Iterator[tuple[str, Pass]]:
-    chooser = Chooser(options.target, options.timer, only_direct=options.forms == "direct")
-    yield "simplify", lambda graph: simplify(expand_for_onnx(graph))
-    if not options.target.is_cuda:
-        yield "pools", pool_by_masks
-    if options.atrous == "auto":
-        yield "atrous", lambda graph: fuse_where_faster(graph, chooser)
-    else:
-        yield "atrous", fold_atrous if options.atrous == "dilated" else fuse_atrous
-    yield "forms", lambda graph: choose_forms_by(graph, chooser)
-    yield "layout", choose_layouts
-    if not options.target.is_cuda:
-        yield "kernels", choose_cpu_kernels
-    yield "memory", apply_pending_mode  # last, as a budget must count the tensors that will exist
-    yield "schedule", schedule
+def optimize(graph: Graph, options: Options) -> Graph:
+    """The portable graph: standard ops only, in the forms that suit the backend."""
+    return run_pipeline(graph, options.backend.portable_passes, options)
 
 
 def fix_sizes(graph: Graph, sizes: Mapping[str, int] | None) -> Graph:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from gradir.ir import Dim, Graph, Symbolic, Tensor
-from gradir.ir.binding import batch_names
+from gradir.ir.binding import batch_names, size_names
 from gradir.ir.dims import substitute
 
 TYPICAL_BATCH = 16
@@ -25,3 +25,9 @@ class TypicalSizes:
 
     def elements(self, tensor: Tensor) -> int:
         return self.of(tensor.size)
+
+
+def typical_sizes(graph: Graph) -> dict[str, int]:
+    """A value for each of the inputs' named sizes."""
+    batches = batch_names(graph.inputs)
+    return {k: TYPICAL_BATCH if k in batches else TYPICAL_SIZE for k in size_names(graph.inputs)}

@@ -1,5 +1,6 @@
 """Runs and trains graphs on onnxruntime."""
 
+from gradir.passes.plan import Plan
 from gradir.runtime.checkpoints import load_checkpoint, save_checkpoint
 from gradir.runtime.loading import CudaOptions
 from gradir.runtime.metrics import evaluate
@@ -10,6 +11,7 @@ from gradir.runtime.training import train
 
 __all__ = [
     "CudaOptions",
+    "Plan",
     "Profile",
     "Session",
     "ShardedSession",

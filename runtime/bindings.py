@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
-from gradir.ir import Array, Target, TensorType
+from gradir.ir import Array, TensorType
 from gradir.onnx.conventions import next_name
+from gradir.passes.backends import Backend
+from gradir.passes.plan import Plan
 from gradir.runtime.state import Buffer, StateBuffers
 
 
 class Bindings:
-    """Binds everything once for each side of the state, so that a call only copies its feeds.
+    """An I/O binding for each side of the state, made once, so that a call only copies its feeds.
 
     An output without a type gets no buffer: onnxruntime allocates it anew in each run.
     """
@@ -22,23 +24,24 @@ class Bindings:
     def __init__(
         self,
         session: Any,
-        target: Target,
+        plan: Plan,
         feeds: Mapping[str, Array],
         outputs: Mapping[str, TensorType | None],
         state: StateBuffers,
     ) -> None:
-        self._session, self._state = session, state
-        self._inputs = {name: Buffer(array, target) for name, array in feeds.items()}
+        self._session, self._state, self._updated = session, state, list(plan.graph.updates)
+        backend = plan.backend
+        self._inputs = {name: Buffer(array, backend) for name, array in feeds.items()}
         self._outputs = {
-            name: None if type is None else Buffer(np.zeros(type.shape, type.dtype), target)
+            name: None if type is None else Buffer(np.zeros(type.shape, type.dtype), backend)
             for name, type in outputs.items()
         }
         self._unbuffered = [name for name, type in outputs.items() if type is None]
-        self._sides = [(self._bind(side), _run_options(side, target)) for side in (0, 1)]
+        self._sides = [(self._bind(side), _run_options(side, backend)) for side in (0, 1)]
 
     def run(self, feeds: Mapping[str, Array]) -> list[Array]:
         """The outputs, in order. The next state is left in the set that is not the current one."""
-        binding, options = self._sides[self._state.current]
+        binding, options = self._sides[self._state.side]
         for name, buffer in self._inputs.items():
             buffer.write(feeds[name])
         for name in self._unbuffered:
@@ -52,9 +55,10 @@ class Bindings:
 
     def _bind(self, side: int) -> Any:
         binding = self._session.io_binding()
-        for name, buffer in (self._inputs | self._state.sets[side]).items():
+        present, spare = self._state.sets[side], self._state.sets[1 - side]
+        for name, buffer in (self._inputs | {k: present[k] for k in self._updated}).items():
             binding.bind_ortvalue_input(name, buffer.value)
-        following = {next_name(k): buffer for k, buffer in self._state.sets[1 - side].items()}
+        following = {next_name(name): spare[name] for name in self._updated}
         for name, output in (self._outputs | following).items():
             if output is None:
                 binding.bind_output(name)
@@ -63,8 +67,8 @@ class Bindings:
         return binding
 
 
-def _run_options(side: int, target: Target) -> Any:
-    if not target.is_cuda:
+def _run_options(side: int, backend: Backend) -> Any:
+    if backend.is_host:
         return None
     # A CUDA graph replays the addresses that it captured, so each side needs its own.
     options = ort.RunOptions()

@@ -15,7 +15,8 @@ from gradir.extras import install_hint
 from gradir.ir import CPU, CUDA, Graph, Target
 from gradir.ir.errors import DeviceError
 from gradir.onnx.export import export
-from gradir.runtime.loading import CUDA_PROVIDER, FATAL_ONLY, CudaOptions, Settings, open_session
+from gradir.passes.backends import backend_for
+from gradir.runtime.loading import FATAL_ONLY, CudaOptions, Settings, open_session
 
 
 def choose_target(device: str) -> Target:
@@ -28,7 +29,7 @@ def choose_target(device: str) -> Target:
 def require_device(device: str) -> Target:
     """What to run on."""
     target = choose_target(device)
-    if target.is_cuda and (problem := cuda_problem(target)):
+    if target != CPU and (problem := cuda_problem(target)):
         raise DeviceError(f"cannot run on {target}: {problem}", hint='use device="auto"')
     return target
 
@@ -36,7 +37,8 @@ def require_device(device: str) -> Target:
 @cache
 def cuda_problem(target: Target) -> str | None:
     """Why the GPU cannot be used, or None. The provider is listed even where it cannot work."""
-    if CUDA_PROVIDER not in ort.get_available_providers():
+    backend = backend_for(target)
+    if backend.provider not in ort.get_available_providers():
         return "this onnxruntime has no CUDA provider (onnxruntime-gpu has)"
     try:
         driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
@@ -53,7 +55,7 @@ def cuda_problem(target: Target) -> str | None:
         with contextlib.redirect_stdout(io.StringIO()):
             ort.preload_dlls()
             plain = Settings(cuda=CudaOptions(graphs=False))
-            open_session(probe, target, plain).run(None, {"x": [1.0]})
+            open_session(probe, backend, plain).run(None, {"x": [1.0]})
     except Exception:  # onnxruntime's errors share no base class
         return f"NVIDIA's libraries do not load; to get them, {install_hint('cuda')}"
     finally:

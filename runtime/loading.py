@@ -11,11 +11,11 @@ from typing import Any
 
 import onnxruntime as ort
 
-from gradir.ir import CPU, OptionError, Target, require_choice
+from gradir.ir import OptionError, require_choice
 from gradir.ir.errors import DeviceError
 from gradir.ir.options import require_count
+from gradir.passes.backends import CPU_BACKEND, Backend
 
-CUDA_PROVIDER = "CUDAExecutionProvider"
 FATAL_ONLY = 4  # failures reach the user as exceptions, not as log lines too
 _CUDNN_SEARCHES = ("exhaustive", "heuristic", "default")
 
@@ -45,12 +45,14 @@ class Settings:
     cuda: CudaOptions = CudaOptions()
     trace: Path | None = None
     """Where to record the time of every kernel: the start of a file's name."""
-    frugal: bool = False
+    free_early: bool = False
     """Follow the graph's order, and free each tensor after its last use."""
-    verbatim: bool = False
+    skip_optimizer: bool = False
     """Run the nodes as they stand, without onnxruntime's own optimiser."""
-    pooled: bool = False
-    """Take host memory from one pool for the whole process, which is never given back."""
+    shared_arena: bool = False
+    """Take host memory from one arena for the whole process, which is never given back."""
+    custom_ops: Path | None = None
+    """A library of them."""
 
     def __post_init__(self) -> None:
         if self.threads is not None:
@@ -62,28 +64,32 @@ class Settings:
 DEFAULT_SETTINGS = Settings()
 
 
-def open_session(model: bytes | Path, target: Target, settings: Settings = DEFAULT_SETTINGS) -> Any:
+def open_session(
+    model: bytes | Path, backend: Backend, settings: Settings = DEFAULT_SETTINGS
+) -> Any:
     options = ort.SessionOptions()
     options.log_severity_level = FATAL_ONLY
     options.intra_op_num_threads = settings.threads or 0
-    if settings.frugal:
+    if settings.free_early:
         options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
         # The pattern takes a second block as large as the peak, and reuse holds on to each freed
         # buffer until a tensor of the same shape comes along.
         options.enable_mem_pattern = options.enable_mem_reuse = False
-    if settings.verbatim:
+    if settings.skip_optimizer:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    if settings.pooled:
-        _create_pool()
+    if settings.shared_arena:
+        _create_shared_arena()
         options.add_session_config_entry("session.use_env_allocators", "1")
+    if settings.custom_ops:
+        options.register_custom_ops_library(str(settings.custom_ops))
     if settings.trace:
         options.enable_profiling, options.profile_file_prefix = True, str(settings.trace)
-    providers: list[Any] = ["CPUExecutionProvider"]
-    if target.is_cuda:
-        providers.insert(0, (CUDA_PROVIDER, _provider_options(target, settings.cuda)))
+    providers: list[Any] = [CPU_BACKEND.provider]
+    if not backend.is_host:
+        providers.insert(0, (backend.provider, _cuda_options(backend.target.index, settings.cuda)))
     session = ort.InferenceSession(model, options, providers=providers, enable_fallback=0)
-    if target.is_cuda and CUDA_PROVIDER not in session.get_providers():
-        raise DeviceError(f"onnxruntime fell back from {target} to the CPU")
+    if backend.provider not in session.get_providers():
+        raise DeviceError(f"onnxruntime fell back from {backend.target} to the CPU")
     return session
 
 
@@ -94,32 +100,32 @@ def optimized_by_onnxruntime(model: bytes) -> bytes:
         options.log_severity_level, options.intra_op_num_threads = FATAL_ONLY, 1
         options.enable_mem_reuse = False
         options.optimized_model_filepath = str(Path(folder, "optimized.onnx"))
-        ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        ort.InferenceSession(model, options, providers=[CPU_BACKEND.provider])
         return Path(options.optimized_model_filepath).read_bytes()
 
 
 def load_problem(model: Path) -> str | None:
     """Why onnxruntime cannot load the file, or None."""
     try:
-        open_session(model, CPU, Settings(threads=1))
+        open_session(model, CPU_BACKEND, Settings(threads=1))
     except Exception as error:  # onnxruntime's errors share no base class
         return str(error).rpartition(" : ")[2].replace(str(model), model.name).strip()
     return None
 
 
 @cache
-def _create_pool() -> None:
+def _create_shared_arena() -> None:
     host = ort.OrtMemoryInfo(
         "Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT
     )
-    with contextlib.suppress(Exception):  # the program has registered a pool of its own
+    with contextlib.suppress(Exception):  # the program has registered an arena of its own
         ort.create_and_register_allocator(host, None)
 
 
-def _provider_options(target: Target, cuda: CudaOptions) -> dict[str, int | str]:
+def _cuda_options(index: int, cuda: CudaOptions) -> dict[str, int | str]:
     return {
         # 0 is the default, and naming a device can make onnxruntime warn about plugins.
-        **({"device_id": target.index} if target.index else {}),
+        **({"device_id": index} if index else {}),
         "use_tf32": int(cuda.tf32),
         "enable_cuda_graph": int(cuda.graphs),
         "cudnn_conv_algo_search": cuda.cudnn_search.upper(),

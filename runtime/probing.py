@@ -7,7 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from gradir.ir import Array, Constant, Graph, Node, Target, Tensor, rebuild
 from gradir.ir.effects import Effect, value_operands
 from gradir.ir.leaves import placeholder
+from gradir.passes.backends import backend_for
 from gradir.passes.footprint import ByteSize, byte_sizes
+from gradir.passes.plan import Plan
 from gradir.runtime.executable import Executable
 
 _STRETCH_BYTES = 128 * 2**20
@@ -72,4 +74,5 @@ def _run(
     wanted = {f"probed {i}": y for i, y in enumerate(y for node in nodes for y in node.outputs)}
     inputs = [copy for copy in dict.fromkeys(copies.values()) if copy.name in feeds]
     part = Graph({name: copies[tensor] for name, tensor in wanted.items()}, inputs=inputs)
-    return {wanted[name]: array for name, array in Executable(part, target).run(feeds).items()}
+    executable = Executable(Plan(part, backend_for(target)))
+    return {wanted[name]: array for name, array in executable.run(feeds).items()}

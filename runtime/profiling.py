@@ -14,10 +14,10 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from gradir.ir import Graph, Node, Target
+from gradir.ir import Graph, Node
 from gradir.ir.binding import bind
 from gradir.ir.options import require_count
-from gradir.onnx import Export, export
+from gradir.onnx import Export
 from gradir.runtime.executable import Executable
 from gradir.runtime.session import Session
 from gradir.runtime.state import StateBuffers
@@ -85,20 +85,19 @@ def profile(
     require_count("runs", runs)
     session = model if isinstance(model, Session) else Session(model)
     arrays, sizes = bind(session.graph.inputs, {} if feeds is None else feeds)
-    graph, target, state = session.optimized(sizes), Target.parse(session.device), session.state
-    buffers = StateBuffers({name: state[name] for name in graph.updates}, target)
+    plan, state = session.plan(sizes), session.state
+    buffers = StateBuffers({name: state[name] for name in plan.graph.updates}, plan.backend)
     with TemporaryDirectory() as folder:
         cuda = replace(session.settings.cuda, graphs=False)  # a replay hides its kernels
         settings = replace(session.settings, cuda=cuda, trace=Path(folder, "trace"))
-        executable = Executable(graph, target, settings)
+        executable = Executable(plan, settings)
         try:
             for _ in range(_WARM_UP_RUNS + runs):
                 executable.step(arrays, buffers)
-                buffers.swap()  # back again, so that each run is the same step
         finally:
             trace = Path(executable.session.end_profiling())
         events = json.loads(trace.read_bytes(), strict=False)
-    exported = export(graph, target, for_session=True)
+    exported = executable.export()
     return Profile(exported.graph, _kernels(events, exported))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -23,9 +24,9 @@ from gradir.runtime.batches import (
     take_rows,
 )
 from gradir.runtime.devices import cuda_problem
+from gradir.runtime.program import Program
 from gradir.runtime.ranks import Ranks
 from gradir.runtime.session import Session
-from gradir.runtime.state import StateBuffers
 
 
 class ShardedSession(Session):
@@ -58,7 +59,6 @@ class ShardedSession(Session):
         if not step.updates:
             raise GraphError("only a training step can be sharded", hint="use gr.training_step")
         refuse_batch_sums(step)
-        self._part_options = options | {"sizes": None}
         self.take_first_state()
 
     @property
@@ -91,7 +91,7 @@ class ShardedSession(Session):
             total, failure = None, None
             try:
                 for share, shard in self._own_shards({} if feeds is None else feeds):
-                    vector = gradient.run(shard)[VECTOR]
+                    vector = gradient.step(shard, self._buffers)[VECTOR]
                     vector *= share
                     total = vector if total is None else np.add(total, vector, out=total)
             except GradirError as error:
@@ -103,7 +103,9 @@ class ShardedSession(Session):
             self._ranks.add_up(total)
             if total[-1]:
                 raise next(filter(None, self._ranks.gather(failure)))
-            return update.run({VECTOR: total})
+            outputs = update.step({VECTOR: total}, self._buffers)
+            self._buffers.swap()
+            return outputs
 
     def _own_shards(self, feeds: Batch) -> Iterable[tuple[float, Batch]]:
         """Each with its share of the batch. A small batch leaves some ranks without any."""
@@ -123,40 +125,17 @@ class ShardedSession(Session):
                 yield (end - start) / examples, {**rows, SHARD: np.array(number, INT64)}
 
     @cached_property
-    def _parts(self) -> tuple[Session, Session]:
+    def _parts(self) -> tuple[Program, Program]:
+        """Both run on the session's buffers, so that the weights never leave the device."""
         split = split_step(self.graph)
-        reader = _Unchanging(self._buffers, split.gradient.updates)
         return (
-            _Part(split.gradient, reader, self._part_options),
-            _Part(split.update, self._buffers, self._part_options | {"report": None}),
+            Program(split.gradient, self._options, self.settings),
+            Program(split.update, replace(self._options, report=None), self.settings),
         )
 
 
 def ranks_of(session: Session) -> Ranks:
     return session._ranks if isinstance(session, ShardedSession) else Ranks()
-
-
-class _Part(Session):
-    """Works on its owner's buffers, so that the weights never leave the device."""
-
-    def __init__(self, graph: Graph, buffers: StateBuffers, options: Mapping[str, Any]) -> None:
-        super().__init__(graph, **options)
-        self._buffers = buffers
-
-
-class _Unchanging(StateBuffers):
-    """Some of another's buffers. What a step writes lands in the spare set, and is not taken up."""
-
-    def __init__(self, owner: StateBuffers, names: Iterable[str]) -> None:
-        self._owner = owner
-        self.sets = [{name: buffers[name] for name in names} for buffers in owner.sets]
-
-    @property
-    def current(self) -> int:  # type: ignore[override]
-        return self._owner.current
-
-    def swap(self) -> None:
-        pass
 
 
 def _own_device(device: str, place: int, ranks: Ranks) -> str:

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 import numpy as np
 import onnxruntime as ort
 
-from gradir.ir import Array, Target
+from gradir.ir import Array
+from gradir.passes.backends import Backend
 
 _ALIGNMENT = 64  # a cache line; NumPy promises less, which slows vector code
 
@@ -15,10 +16,10 @@ _ALIGNMENT = 64  # a cache line; NumPy promises less, which slows vector code
 class Buffer:
     """Device memory that is bound to onnxruntime once, and then read and written in place."""
 
-    def __init__(self, initial: Array, target: Target) -> None:
-        array = _aligned_copy(initial)
+    def __init__(self, initial: Array, backend: Backend) -> None:
+        array, target = _aligned_copy(initial), backend.target
         self.value = ort.OrtValue.ortvalue_from_numpy(array, target.kind, target.index)
-        self._shared = None if target.is_cuda else array
+        self._shared = array if backend.is_host else None
 
     def read(self) -> Array:
         return np.array(self.value.numpy()) if self._shared is None else self._shared.copy()
@@ -38,21 +39,26 @@ class StateBuffers:
     onnxruntime repeats, as it does to capture a CUDA graph, still advances it only once.
     """
 
-    def __init__(self, values: Mapping[str, Array], target: Target) -> None:
+    def __init__(self, values: Mapping[str, Array], backend: Backend) -> None:
         self.sets = [
-            {name: Buffer(value, target) for name, value in values.items()} for _ in range(2)
+            {name: Buffer(value, backend) for name, value in values.items()} for _ in range(2)
         ]
-        self.current = 0
+        self.side = 0
+        """Which set holds the state."""
+
+    @property
+    def current(self) -> Mapping[str, Buffer]:
+        return self.sets[self.side]
 
     def swap(self) -> None:
-        self.current = 1 - self.current
+        self.side = 1 - self.side
 
     def read(self) -> dict[str, Array]:
-        return {name: buffer.read() for name, buffer in self.sets[self.current].items()}
+        return {name: buffer.read() for name, buffer in self.current.items()}
 
     def write(self, values: Mapping[str, Array]) -> None:
         for name, value in values.items():
-            self.sets[self.current][name].write(value)
+            self.current[name].write(value)
 
 
 def _aligned_copy(array: Array) -> Array:

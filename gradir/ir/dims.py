@@ -157,6 +157,11 @@ def data_dependent_dim(name: str) -> Symbolic:
     return dim_of(Name(name, least=0))
 
 
+def static_shape(shape: Iterable[Dim]) -> tuple[int, ...]:
+    """A shape that has no named sizes, as integers."""
+    return tuple(map(int, shape))
+
+
 def product(dims: Iterable[Dim]) -> Dim:
     result: Dim = 1
     for dim in dims:

@@ -13,10 +13,12 @@ from gradir.ir.errors import DTypeError, ShapeError
 from gradir.ir.op import Op
 from gradir.ir.registry import register_gradient
 from gradir.ir.tensor import Node, Tensor
+from gradir.ir.traits import Trait
 from gradir.ir.types import BOOL, Array, TensorType
 
 
 class Effect(Op):
+    traits = Trait.VIEW
     foldable: ClassVar[bool] = False
 
     def evaluate(self, carrier: Array, *others: Array) -> Array:

@@ -53,6 +53,10 @@ class DeviceError(GradirError, RuntimeError):
     """The device that was asked for cannot be used."""
 
 
+class FallbackWarning(RuntimeWarning):
+    """A session takes a slower way than it was meant to. Its results are still right."""
+
+
 class GradientError(GradirError):
     """A gradient cannot be built."""
 

@@ -18,6 +18,7 @@ from gradir.ir.errors import FeedError, GraphError, suggest
 from gradir.ir.leaves import Input, NamedLeaf, Variable, frozen_copy
 from gradir.ir.op import Body
 from gradir.ir.rewrite import rebuild, transform
+from gradir.ir.target import Target
 from gradir.ir.tensor import Node, Tensor
 from gradir.ir.text import format_graph
 from gradir.ir.traversal import consumers_of, order_nodes
@@ -54,12 +55,15 @@ class Graph(Body):
         memory: str | int | None = None,
         is_body: bool = False,
         order: Sequence[Node] = (),
+        target: Target | None = None,
     ) -> None:
         _validate_outputs(outputs)
         self.outputs: Mapping[str, Tensor] = MappingProxyType(dict(outputs))
         self.is_body = is_body
         self.memory = memory
         """The memory mode that is still to be carried out, if any."""
+        self.target = target
+        """The device that it was optimised for, if any."""
         roots = [*inputs, *variables, *outputs.values(), *updates, *updates.values()]
         roots += [condition for _, condition in checks]
         nodes, self.binders = order_nodes(roots, binders or {}, is_body=is_body)
@@ -82,9 +86,9 @@ class Graph(Body):
     ) -> Graph:
         """A copy with every root passed through `mapping`, and then `changes` applied.
 
-        `changes` may set outputs, inputs, updates, variables, checks, memory and order. What it
-        does not set is kept, so the interface survives passes that make part of it unused. The
-        order of the nodes lasts until a pass adds a node.
+        `changes` may set outputs, inputs, updates, variables, checks, memory, order and target.
+        What it does not set is kept, so the interface survives passes that make part of it unused.
+        The order of the nodes lasts until a pass adds a node.
         """
         fields: dict[str, Any] = {
             "outputs": {name: mapping(tensor) for name, tensor in self.outputs.items()},
@@ -96,6 +100,7 @@ class Graph(Body):
             "memory": self.memory,
             "is_body": self.is_body,
             "order": self.nodes,
+            "target": self.target,
         }
         graph = Graph.__new__(Graph)
         graph._assemble(**(fields | changes))
@@ -167,13 +172,15 @@ class Graph(Body):
             value = conform(f"state {name!r}", state[name], node.outputs[0].type)
             return [dataclasses.replace(node.op, value=frozen_copy(value))()]
 
-        return transform(self, load)
+        return transform(self, load, keep_order=True)
 
     def with_sizes(self, sizes: Mapping[str, Dim]) -> Graph:
         """A copy in which the named sizes have these values. Every shape is checked again."""
         if not sizes:
             return self
-        return transform(self, lambda node, new: rebuild(node, new, node.op.with_sizes(sizes)))
+        return transform(
+            self, lambda node, new: rebuild(node, new, node.op.with_sizes(sizes)), keep_order=True
+        )
 
     def to_networkx(self) -> nx.DiGraph[Node]:
         """The nodes, with an edge from each producer to each consumer.

@@ -10,9 +10,12 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 from gradir.ir.dims import Dim, Name, Symbolic, substitute
 from gradir.ir.errors import GraphError
 from gradir.ir.tensor import Node, Tensor
+from gradir.ir.traits import Trait
 
 if TYPE_CHECKING:
     from gradir.ir.graph import Graph
+    from gradir.ir.scalars import Scalar
+    from gradir.ir.types import TensorType
 
 
 class Body:
@@ -27,6 +30,7 @@ class Op:
     and frozen dataclasses: the drivers find them there.
     """
 
+    traits: ClassVar[Trait] = Trait.NONE
     foldable: ClassVar[bool] = True
     """Whether a node with constant operands may be replaced by its value."""
     binds_sizes: ClassVar[bool] = False
@@ -43,6 +47,14 @@ class Op:
     def to_onnx(self, *args: Any, **kwargs: Any) -> Any:
         """Append ONNX nodes to the `Emitter` that comes first, and return the result's name."""
         raise GraphError(f"{self.kind} has no ONNX lowering")
+
+    def element(self, *args: Any, **kwargs: Any) -> Scalar:
+        """The result's element at the indices that come first, read from the `Operand`s."""
+        raise GraphError(f"{self.kind} has no scalar expression")
+
+    def is_fusible(self, *operands: TensorType) -> bool:
+        """Whether a generated kernel can compute it for operands of these types."""
+        return bool(self.traits & (Trait.MOVES_DATA | Trait.REDUCES))
 
     @property
     def kind(self) -> str:

@@ -40,18 +40,22 @@ def rewrite(graph: Graph, rules: Sequence[Rule] = ()) -> Graph:
     return graph.replace(mapping=driver.result)
 
 
-def transform(graph: Graph, replace: Replacer) -> Graph:
+def transform(graph: Graph, replace: Replacer, *, keep_order: bool = False) -> Graph:
     """Offer each node once, with its new operands, for a pass that works from a plan.
 
-    `replace` sees the original node, and returns its new results or None to keep its op.
+    `replace` sees the original node, and returns its new results or None to keep its op. If it
+    replaces nodes only one for one, or by an operand, `keep_order` keeps the graph's schedule.
     """
     new = _replay(graph.nodes, {}, replace)
-    return graph.replace(mapping=new.__getitem__)
+    order = dict.fromkeys(new[node.outputs[0]].node for node in graph.nodes) if keep_order else ()
+    return graph.replace(mapping=new.__getitem__, order=list(order) or graph.nodes)
 
 
 def bypass(graph: Graph, kind: type[Effect]) -> Graph:
     """Take effects of this kind off the dataflow. The graph keeps those that it has collected."""
-    return transform(graph, lambda node, new: new[:1] if isinstance(node.op, kind) else None)
+    return transform(
+        graph, lambda node, new: new[:1] if isinstance(node.op, kind) else None, keep_order=True
+    )
 
 
 def substitute_tensors(

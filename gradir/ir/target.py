@@ -22,10 +22,6 @@ class Target:
             raise OptionError(f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N', not {device!r}")
         return cls(device.partition(":")[0], int(match[1] or 0))
 
-    @property
-    def is_cuda(self) -> bool:
-        return self.kind == "cuda"
-
     def __str__(self) -> str:
         return f"cuda:{self.index}" if self.index else self.kind
 

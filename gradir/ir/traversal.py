@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter
 
 from gradir.ir.dims import Name
@@ -32,6 +32,14 @@ def upstream(
             if node is not None:
                 order.append(node)
     return order
+
+
+def nested_nodes(nodes: Iterable[Node]) -> Iterator[Node]:
+    """Each node, followed by those of its bodies."""
+    for node in nodes:
+        yield node
+        for body in node.op.bodies:
+            yield from nested_nodes(body.nodes)
 
 
 def consumers_of(nodes: Iterable[Node]) -> dict[Tensor, list[Node]]:

@@ -12,7 +12,8 @@ from gradir.ir import CPU, Check, Graph, GraphError, Node, Target
 from gradir.ir.rewrite import bypass
 from gradir.onnx import conventions
 from gradir.onnx.half import round_explicitly
-from gradir.onnx.writer import GraphWriter, Names, value_info
+from gradir.onnx.legalization import kernel_table
+from gradir.onnx.writer import BridgeEntry, GraphWriter, Names, value_info
 
 
 @dataclass(frozen=True)
@@ -26,13 +27,21 @@ class Export:
     """The outputs that hold the conditions of the graph's checks, if those were asked for."""
 
 
-def export(graph: Graph, target: Target = CPU, *, for_session: bool = False) -> Export:
+def export(
+    graph: Graph,
+    target: Target = CPU,
+    *,
+    for_session: bool = False,
+    entries: Mapping[Node, BridgeEntry] | None = None,
+) -> Export:
     """State that changes is an input `s` and an output `s.next`; other state is an initializer.
 
-    A model for a session has outputs for the graph's checks, and no origins.
+    A model for a session has outputs for the graph's checks, and no origins. `entries` has the code
+    for the kernels of a lowered graph, which has made its rounding explicit already.
     """
     graph = graph if for_session else _without_checks(graph)
-    graph = graph if target.is_cuda else round_explicitly(graph)
+    if entries is None and not kernel_table(target).has_half_arithmetic:
+        graph = round_explicitly(graph)
     outputs = dict(graph.outputs)
     for state, value in graph.updates.items():
         name = conventions.next_name(state)
@@ -48,7 +57,7 @@ def export(graph: Graph, target: Target = CPU, *, for_session: bool = False) -> 
     model = ModelProto(ir_version=conventions.IR_VERSION, producer_name="gradir")
     model.opset_import.add(domain="", version=conventions.OPSET)
     model.graph.name = "gradir"
-    writer = GraphWriter(model.graph, names, target)
+    writer = GraphWriter(model.graph, names, target, entries or {})
     _write_leaves(writer, graph)
     inner = {tensor: name for name, tensor in graph.named_tensors.items() if name not in outputs}
     preferred = inner | {tensor: name for name, tensor in reversed(outputs.items())}

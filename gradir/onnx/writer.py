@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -12,7 +12,8 @@ from onnx import GraphProto, ValueInfoProto, helper, numpy_helper
 
 from gradir.ir import Constant, Dim, Graph, Node, Target, Tensor, TensorType, upstream
 from gradir.ir.leaves import placeholder
-from gradir.onnx.detours import lower
+from gradir.onnx import conventions
+from gradir.onnx.legalization import kernel_table, legalize
 from gradir.onnx.sizes import SizeWriter
 
 
@@ -23,7 +24,7 @@ class Names:
         self._reserved = set(reserved)
         self._numbers = itertools.count()
         self.opsets: dict[str, int] = {}
-        """The versions of the domains that opaque ops use."""
+        """The versions of the domains that opaque ops and the bridge use."""
 
     def fresh(self) -> str:
         while (name := f"_{next(self._numbers)}") in self._reserved:
@@ -31,11 +32,23 @@ class Names:
         return name
 
 
+class BridgeEntry(Protocol):
+    """Compiled code that a session calls for one node."""
+
+    address: int
+    scratch_bytes: int
+
+
 class GraphWriter:
     def __init__(
-        self, proto: GraphProto, names: Names, target: Target, outer: GraphWriter | None = None
+        self,
+        proto: GraphProto,
+        names: Names,
+        target: Target,
+        entries: Mapping[Node, BridgeEntry],
+        outer: GraphWriter | None = None,
     ) -> None:
-        self.proto, self.target = proto, target
+        self.proto, self.target, self._entries = proto, target, entries
         self.values: dict[Tensor, str] = {}
         self.sources: list[Node] = []
         """For each ONNX node, the node that it is a part of."""
@@ -109,7 +122,9 @@ class GraphWriter:
         return tuple(self.values[result] for result in results)
 
     def body(self, graph: Graph, captures: Sequence[str]) -> GraphProto:
-        inner = GraphWriter(GraphProto(name=self.names.fresh()), self.names, self.target, self)
+        inner = GraphWriter(
+            GraphProto(name=self.names.fresh()), self.names, self.target, self._entries, self
+        )
         inputs = list(graph.inputs.values())
         own = [self.names.fresh() for _ in range(len(inputs) - len(captures))]
         for tensor, value in zip(inputs, [*own, *captures], strict=True):
@@ -122,13 +137,28 @@ class GraphWriter:
 
     def _lower(self, node: Node, preferred: Mapping[Tensor, str]) -> None:
         before = len(self.proto.node)
-        values = lower(self, node, [self.values[x] for x in node.inputs], self.target)
+        operands, entry = [self.values[x] for x in node.inputs], self._entries.get(node)
+        if entry:
+            values = self._call_bridge(entry, operands, len(node.outputs))
+        else:
+            values = legalize(self, node, operands, kernel_table(self.target))
         made = self.proto.node[-1].output if len(self.proto.node) > before else []
         for tensor, value in zip(node.outputs, values, strict=True):
             is_private = value in made and values.count(value) == 1 and value not in self._shared
             if tensor in preferred and is_private:
                 made[list(made).index(value)] = value = preferred[tensor]
             self.define(tensor, value)
+            if entry:  # onnxruntime cannot infer the type of a custom op's result
+                self.proto.value_info.append(value_info(value, tensor.type))
+
+    def _call_bridge(self, entry: BridgeEntry, operands: list[str], count: int) -> tuple[str, ...]:
+        total = count + bool(entry.scratch_bytes)
+        values = self.multi_node("Kernel", total, *operands, entry=entry.address)
+        domain = self.proto.node[-1].domain = conventions.RESERVED_DOMAIN_PREFIX + self.target.kind
+        self.names.opsets[domain] = 1
+        scratch = TensorType(np.dtype(np.uint8), (entry.scratch_bytes,))
+        self.proto.value_info.extend(value_info(value, scratch) for value in values[count:])
+        return values[:count]
 
 
 def value_info(name: str, type: TensorType) -> ValueInfoProto:

@@ -11,18 +11,24 @@ from gradir.ir import (
     Array,
     Emitter,
     Op,
+    Scalar,
     Tensor,
     TensorType,
     register_gradient,
     register_zero_gradient,
 )
+from gradir.ir.scalars import greater_of
 from gradir.ir.types import require_kind
-from gradir.ops.elementwise import Elementwise, where
+from gradir.ops.elementwise import CHEAP_ELEMENTWISE, EXACT_ELEMENTWISE, Elementwise, where
 from gradir.ops.transcendental import exp
 
 
 class Relu(Elementwise):
     kinds = "f"
+    traits = EXACT_ELEMENTWISE
+
+    def expression(self, x: Scalar) -> Scalar:
+        return greater_of(x, 0)
 
     def evaluate(self, x: Array) -> Array:
         result: Array = np.maximum(x, 0)
@@ -39,6 +45,10 @@ class Step(Elementwise):
     """1 where x is positive, else 0."""
 
     kinds = "f"
+    traits = CHEAP_ELEMENTWISE
+
+    def expression(self, x: Scalar) -> Scalar:
+        return (x > 0).astype(x.dtype)
 
     def evaluate(self, x: Array) -> Array:
         return x > 0

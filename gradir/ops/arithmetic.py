@@ -13,13 +13,16 @@ from gradir.ir import (
     DTypeError,
     Emitter,
     Masked,
+    Scalar,
     Tensor,
     TensorLike,
+    TensorType,
     register_gradient,
     register_zero_gradient,
 )
+from gradir.ir.scalars import call, greater_of, lesser_of, library_function, select
 from gradir.ops.creation import as_operands, scalar_value
-from gradir.ops.elementwise import Elementwise, equal, where
+from gradir.ops.elementwise import CHEAP_ELEMENTWISE, EXACT_ELEMENTWISE, Elementwise, equal, where
 from gradir.ops.transcendental import log
 
 Pair = tuple[Tensor, Tensor]
@@ -27,6 +30,10 @@ Pair = tuple[Tensor, Tensor]
 
 class Add(Elementwise):
     function, verb = np.add, "add"
+    traits = CHEAP_ELEMENTWISE
+
+    def expression(self, a: Scalar, b: Scalar) -> Scalar:
+        return a + b
 
 
 @register_gradient(Add, linear=True)
@@ -36,6 +43,10 @@ def _add_gradient(op: Add, g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Pair:
 
 class Sub(Elementwise):
     function, verb = np.subtract, "subtract"
+    traits = CHEAP_ELEMENTWISE
+
+    def expression(self, a: Scalar, b: Scalar) -> Scalar:
+        return a - b
 
 
 @register_gradient(Sub, linear=True)
@@ -45,6 +56,10 @@ def _sub_gradient(op: Sub, g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Pair:
 
 class Mul(Elementwise):
     function, verb = np.multiply, "multiply"
+    traits = CHEAP_ELEMENTWISE
+
+    def expression(self, a: Scalar, b: Scalar) -> Scalar:
+        return a * b
 
 
 @register_gradient(Mul, linear=True)
@@ -61,6 +76,12 @@ class Div(Elementwise):
         quotient: Array = a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
         return quotient
 
+    def expression(self, a: Scalar, b: Scalar) -> Scalar:
+        return a / b
+
+    def is_fusible(self, *operands: TensorType) -> bool:
+        return operands[0].is_float  # an integer division by 0 would end the process
+
 
 @register_gradient(Div, linear=True)
 def _div_gradient(op: Div, g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Pair:
@@ -76,6 +97,10 @@ class Mod(Elementwise):
 
 class Pow(Elementwise):
     function, kinds = np.power, "fi"
+    expression = library_function("pow")
+
+    def is_fusible(self, *operands: TensorType) -> bool:
+        return operands[0].is_float
 
 
 @register_gradient(Pow, linear=True)
@@ -93,6 +118,7 @@ def _pow_gradient(
 
 
 class Extremum(Elementwise):
+    traits = EXACT_ELEMENTWISE
     second_wins: ClassVar[str]
     """The ONNX comparison that holds where the result is the second operand."""
 
@@ -105,9 +131,15 @@ class Extremum(Elementwise):
 class Maximum(Extremum):
     function, onnx_name, second_wins = np.maximum, "Max", "Less"
 
+    def expression(self, a: Scalar, b: Scalar) -> Scalar:
+        return greater_of(a, b)
+
 
 class Minimum(Extremum):
     function, onnx_name, second_wins = np.minimum, "Min", "Greater"
+
+    def expression(self, a: Scalar, b: Scalar) -> Scalar:
+        return lesser_of(a, b)
 
 
 @register_gradient(Extremum, linear=True)
@@ -120,6 +152,10 @@ def _extremum_gradient(
 
 class Neg(Elementwise):
     function, kinds = np.negative, "fi"
+    traits = EXACT_ELEMENTWISE
+
+    def expression(self, x: Scalar) -> Scalar:
+        return -x
 
 
 @register_gradient(Neg, linear=True)
@@ -131,6 +167,10 @@ class Square(Elementwise):
     """x * x, whose gradient is one product instead of two and a sum."""
 
     function = np.square
+    traits = CHEAP_ELEMENTWISE
+
+    def expression(self, x: Scalar) -> Scalar:
+        return x * x
 
     def to_onnx(self, emit: Emitter, x: str) -> str:
         return emit.node("Mul", x, x)
@@ -143,6 +183,10 @@ def _square_gradient(op: Square, g: Tensor, y: Tensor, x: Tensor) -> tuple[Tenso
 
 class Abs(Elementwise):
     function = np.abs
+    traits = EXACT_ELEMENTWISE
+
+    def expression(self, x: Scalar) -> Scalar:
+        return select(x < 0, -x, x) if x.dtype.kind in "iu" else call("fabs", x)
 
 
 @register_gradient(Abs, linear=True)
@@ -152,6 +196,10 @@ def _abs_gradient(op: Abs, g: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]:
 
 class Sign(Elementwise):
     function = np.sign
+    traits = CHEAP_ELEMENTWISE
+
+    def expression(self, x: Scalar) -> Scalar:
+        return select(x > 0, x.like(1), select(x < 0, -x.like(1), x))
 
     def to_onnx(self, emit: Emitter, x: str) -> str:
         if emit.type_of(x).dtype == INT64:  # as for Max
@@ -161,14 +209,17 @@ class Sign(Elementwise):
 
 class Floor(Elementwise):
     function, kinds = np.floor, "f"
+    expression = library_function("floor")
 
 
 class Ceil(Elementwise):
     function, kinds = np.ceil, "f"
+    expression = library_function("ceil")
 
 
 class Round(Elementwise):
     function, kinds = np.round, "f"
+    expression = library_function("rint")
 
 
 register_zero_gradient(Sign, Floor, Ceil, Round)

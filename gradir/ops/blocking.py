@@ -16,6 +16,7 @@ from gradir.ir import (
     ShapeError,
     Tensor,
     TensorType,
+    Trait,
     ceil_divide,
     product,
     register_gradient,
@@ -74,6 +75,7 @@ class Reblock(Composite):
     this op only clears the padding, and it is its own gradient with the blockings swapped.
     """
 
+    traits = Trait.EXACT
     source: Blocking
     target: Blocking
     size: Shape

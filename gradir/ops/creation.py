@@ -18,20 +18,24 @@ from gradir.ir import (
     DType,
     DTypeError,
     Emitter,
+    Indices,
     Input,
     Op,
     OptionError,
+    Scalar,
     ShapeError,
     Symbolic,
     Tensor,
     TensorLike,
     TensorType,
+    Trait,
     Variable,
     as_dim,
     as_shape,
 )
 from gradir.ir.dims import is_negative
 from gradir.ir.leaves import frozen_copy
+from gradir.ir.scalars import index_value
 from gradir.ir.types import as_dtype
 
 
@@ -57,6 +61,7 @@ class DimValue(Op):
 class Iota(Op):
     """0, 1, ..., size - 1."""
 
+    traits = Trait.CHEAP
     size: Dim
 
     def infer(self) -> TensorType:
@@ -66,6 +71,12 @@ class Iota(Op):
 
     def evaluate(self) -> Array:
         return np.arange(int(self.size))
+
+    def element(self, index: Indices) -> Scalar:
+        return index_value(index[0])
+
+    def is_fusible(self, *operands: TensorType) -> bool:
+        return True
 
     def to_onnx(self, emit: Emitter) -> str:
         if isinstance(self.size, int):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -14,16 +15,24 @@ from gradir.ir import (
     Array,
     DType,
     Emitter,
+    Indices,
     Masked,
     Op,
+    Operand,
+    Scalar,
     Tensor,
     TensorLike,
     TensorType,
+    Trait,
     register_gradient,
     register_zero_gradient,
 )
+from gradir.ir.scalars import call, select
 from gradir.ir.types import as_dtype, broadcast_shapes, common_dtype, require_kind
 from gradir.ops.creation import as_operands, as_tensor
+
+CHEAP_ELEMENTWISE = Trait.ELEMENTWISE | Trait.CHEAP
+EXACT_ELEMENTWISE = CHEAP_ELEMENTWISE | Trait.EXACT
 
 
 @dataclass(frozen=True)
@@ -33,7 +42,10 @@ class Elementwise(Op):
     Passes rely on that to move layouts across it. A simple subclass sets only class attributes.
     """
 
+    traits = Trait.ELEMENTWISE
     function: ClassVar[Callable[..., Any]]
+    expression: ClassVar[Callable[..., Scalar]]
+    """A method from the operands' elements to the result's. An op that has one can be fused."""
     onnx_name: ClassVar[str] = ""
     """Defaults to the class's name."""
     kinds: ClassVar[str] = "fiu"
@@ -55,6 +67,12 @@ class Elementwise(Op):
         emit: Emitter = args[0]
         return emit.node(self.onnx_name or self.kind, *args[1:])
 
+    def element(self, index: Indices, *operands: Operand) -> Scalar:
+        return self.expression(*(operand.broadcast(index) for operand in operands))
+
+    def is_fusible(self, *operands: TensorType) -> bool:
+        return hasattr(self, "expression")
+
     def of(self, *operands: TensorLike) -> Tensor:
         """Apply the op to tensors and Python or NumPy values."""
         return self(*as_operands(*operands))
@@ -64,6 +82,10 @@ class Identity(Elementwise):
     """A tensor of its own, so that it can have its own name and gradient."""
 
     function, kinds = np.asarray, "bfiu"
+    traits = EXACT_ELEMENTWISE | Trait.VIEW
+
+    def expression(self, x: Scalar) -> Scalar:
+        return x
 
     def to_onnx(self, emit: Emitter, x: str) -> str:
         return x
@@ -76,16 +98,24 @@ def _identity_gradient(op: Identity, g: Tensor, y: Tensor, x: Tensor) -> tuple[T
 
 class StopGradient(Elementwise):
     function, onnx_name, kinds = np.asarray, "Identity", "bfiu"
+    traits = EXACT_ELEMENTWISE | Trait.VIEW
+
+    def expression(self, x: Scalar) -> Scalar:
+        return x
 
 
 @dataclass(frozen=True)
 class Cast(Elementwise):
+    traits = CHEAP_ELEMENTWISE
     dtype: DType
 
     def infer(self, x: TensorType) -> TensorType:
         return x.with_dtype(self.dtype)
 
     def evaluate(self, x: Array) -> Array:
+        return x.astype(self.dtype)
+
+    def expression(self, x: Scalar) -> Scalar:
         return x.astype(self.dtype)
 
     def to_onnx(self, emit: Emitter, x: str) -> str:
@@ -99,6 +129,10 @@ def _cast_gradient(op: Cast, g: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]:
 
 class Where(Elementwise):
     function = np.where
+    traits = EXACT_ELEMENTWISE
+
+    def expression(self, condition: Scalar, a: Scalar, b: Scalar) -> Scalar:
+        return select(condition, a, b)
 
     def infer(self, condition: TensorType, a: TensorType, b: TensorType) -> TensorType:
         require_kind("select by", condition, "b")
@@ -114,6 +148,8 @@ def _where_gradient(
 
 
 class Predicate(Elementwise):
+    traits = CHEAP_ELEMENTWISE
+
     def infer(self, *operands: TensorType) -> TensorType:
         return super().infer(*operands).with_dtype(BOOL)
 
@@ -121,37 +157,64 @@ class Predicate(Elementwise):
 class Equal(Predicate):
     function, kinds = np.equal, "bfiu"
 
+    def expression(self, a: Scalar, b: Scalar) -> Scalar:
+        return a.equals(b)
+
 
 class Less(Predicate):
     function = np.less
+
+    def expression(self, a: Scalar, b: Scalar) -> Scalar:
+        return a < b
 
 
 class LessOrEqual(Predicate):
     function = np.less_equal
 
+    def expression(self, a: Scalar, b: Scalar) -> Scalar:
+        return a <= b
+
 
 class IsNaN(Predicate):
     function, kinds = np.isnan, "f"
+
+    def expression(self, x: Scalar) -> Scalar:
+        return ~x.equals(x)
 
 
 class IsInf(Predicate):
     function, kinds = np.isinf, "f"
 
+    def expression(self, x: Scalar) -> Scalar:
+        return call("fabs", x).equals(math.inf)
+
 
 class And(Predicate):
     function, kinds = np.logical_and, "b"
+
+    def expression(self, a: Scalar, b: Scalar) -> Scalar:
+        return a & b
 
 
 class Or(Predicate):
     function, kinds = np.logical_or, "b"
 
+    def expression(self, a: Scalar, b: Scalar) -> Scalar:
+        return a | b
+
 
 class Xor(Predicate):
     function, kinds = np.logical_xor, "b"
 
+    def expression(self, a: Scalar, b: Scalar) -> Scalar:
+        return a ^ b
+
 
 class Not(Predicate):
     function, kinds = np.logical_not, "b"
+
+    def expression(self, x: Scalar) -> Scalar:
+        return ~x
 
 
 register_zero_gradient(StopGradient)

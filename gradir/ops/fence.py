@@ -5,7 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
-from gradir.ir import BOOL, FLOAT32, Array, Emitter, Op, Tensor, TensorType, register_gradient
+from gradir.ir import (
+    BOOL,
+    FLOAT32,
+    Array,
+    Emitter,
+    Op,
+    Tensor,
+    TensorType,
+    Trait,
+    register_gradient,
+)
 from gradir.ops.arithmetic import Add, Sub
 from gradir.ops.elementwise import Cast, Identity, Xor
 from gradir.ops.reduction import Sum
@@ -22,6 +32,7 @@ class Fence(Op):
     -0.0 or beside a NaN, and what is computed from the copy cannot be merged with the original.
     """
 
+    traits = Trait.ORDERS
     foldable: ClassVar[bool] = False
 
     def infer(self, x: TensorType, first: TensorType, *others: TensorType) -> TensorType:

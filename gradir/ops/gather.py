@@ -8,11 +8,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from gradir.ir import (
+    INDEX_MAP,
     INT64,
     Array,
     Dim,
     Emitter,
+    Indices,
     Op,
+    Operand,
+    Scalar,
     ShapeError,
     Tensor,
     TensorLike,
@@ -30,6 +34,7 @@ from gradir.ops.slicing import replace_at
 class Take(Op):
     """Whole slices along `axis`, in the shape of the indices."""
 
+    traits = INDEX_MAP
     axis: int
 
     def infer(self, x: TensorType, indices: TensorType) -> TensorType:
@@ -37,6 +42,11 @@ class Take(Op):
 
     def evaluate(self, x: Array, indices: Array) -> Array:
         return np.take(x, indices, self.axis)
+
+    def element(self, index: Indices, x: Operand, indices: Operand) -> Scalar:
+        end = self.axis + len(indices.shape)
+        position = indices[index[self.axis : end]].as_index(x.shape[self.axis])
+        return x[(*index[: self.axis], position, *index[end:])]
 
     def to_onnx(self, emit: Emitter, x: str, indices: str) -> str:
         return emit.node("Gather", x, indices, axis=self.axis)
@@ -55,6 +65,7 @@ def _take_gradient(
 class TakeAlongAxis(Op):
     """One element for each index. The other axes of both operands are equal."""
 
+    traits = INDEX_MAP
     axis: int
 
     def infer(self, x: TensorType, indices: TensorType) -> TensorType:
@@ -62,6 +73,9 @@ class TakeAlongAxis(Op):
 
     def evaluate(self, x: Array, indices: Array) -> Array:
         return np.take_along_axis(x, indices, self.axis)
+
+    def element(self, index: Indices, x: Operand, indices: Operand) -> Scalar:
+        return x[replace_at(index, self.axis, indices[index].as_index(x.shape[self.axis]))]
 
     def to_onnx(self, emit: Emitter, x: str, indices: str) -> str:
         return emit.node("GatherElements", x, indices, axis=self.axis)

@@ -6,11 +6,13 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from gradir.ir import FLOAT64, Array, Emitter, Tensor, TensorLike
+from gradir.ir import FLOAT64, Array, Emitter, Scalar, Tensor, TensorLike
 from gradir.ir.evaluate import evaluate_function
+from gradir.ir.scalars import call, greater_of, select
 from gradir.ops.activation import Relu, Step
 from gradir.ops.arithmetic import abs, minimum
 from gradir.ops.creation import as_operands
+from gradir.ops.elementwise import CHEAP_ELEMENTWISE
 from gradir.ops.transcendental import Smooth, erf, exp, log, sigmoid
 
 # With tanh, gelu(x) = x * sigmoid(_LINEAR * x + _CUBIC * x^3).
@@ -38,10 +40,14 @@ class FusedActivation(Smooth):
 
 @dataclass(frozen=True)
 class LeakyRelu(FusedActivation):
+    traits = CHEAP_ELEMENTWISE
     alpha: float
 
     def formula(self, x: Tensor) -> Tensor:
         return Relu()(x) + minimum(x, 0) * self.alpha
+
+    def expression(self, x: Scalar) -> Scalar:
+        return select(x < 0, x * self.alpha, x)
 
     def chain(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         # Where y has the sign of x, reading y lets x be freed.
@@ -56,6 +62,9 @@ class Elu(FusedActivation):
     def formula(self, x: Tensor) -> Tensor:
         return Relu()(x) + (exp(minimum(x, 0)) - 1) * self.alpha
 
+    def expression(self, x: Scalar) -> Scalar:
+        return select(x < 0, (call("exp", x) - 1) * self.alpha, x)
+
     def chain(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         positive = Step()(x)
         return g * (positive + (1 - positive) * (y + self.alpha))
@@ -64,6 +73,9 @@ class Elu(FusedActivation):
 class Softplus(FusedActivation):
     def formula(self, x: Tensor) -> Tensor:
         return Relu()(x) + log(1 + exp(-abs(x)))
+
+    def expression(self, x: Scalar) -> Scalar:
+        return greater_of(x, 0) + call("log1p", call("exp", -call("fabs", x)))
 
     def chain(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return g * sigmoid(x)
@@ -78,6 +90,11 @@ class Gelu(FusedActivation):
 
     def formula(self, x: Tensor) -> Tensor:
         return x * (self._gate(x) if self.approximate else (erf(x * math.sqrt(0.5)) + 1) * 0.5)
+
+    def expression(self, x: Scalar) -> Scalar:
+        if self.approximate:
+            return x / (call("exp", x * (x * x * -_CUBIC - _LINEAR)) + 1)
+        return x * ((call("erf", x * math.sqrt(0.5)) + 1) * 0.5)
 
     def chain(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         if self.approximate:

@@ -23,6 +23,7 @@ from gradir.ir import (
     ShapeError,
     Tensor,
     TensorType,
+    Trait,
     product,
     register_gradient,
 )
@@ -80,6 +81,8 @@ class Pool(Op):
 
 class MaxPool(Pool):
     """Padding never wins."""
+
+    traits = Trait.EXACT
 
     def evaluate(self, x: Array) -> Any:
         return self._windows(x, -math.inf).max(0)
@@ -191,6 +194,7 @@ def _average_pool_gradient(op: AveragePool, g: Tensor, y: Tensor, x: Tensor) -> 
 class Upsample(Composite):
     """Each cell becomes a block of `factors` copies."""
 
+    traits = Trait.EXACT
     factors: tuple[int, ...]
 
     def infer(self, x: TensorType) -> TensorType:

@@ -25,6 +25,7 @@ from gradir.ir import (
     Op,
     OptionError,
     Origin,
+    Scalar,
     Shape,
     ShapeError,
     Tensor,
@@ -60,6 +61,11 @@ class Scramble(Elementwise):
     def evaluate(self, x: Array) -> Array:
         for shift, factor in self._ROUNDS:
             x = (x ^ (x >> np.uint64(shift))) * np.uint64(factor or 1)
+        return x
+
+    def expression(self, x: Scalar) -> Scalar:
+        for shift, factor in self._ROUNDS:
+            x = (x ^ (x >> shift)) * (factor or 1)
         return x
 
     def to_onnx(self, emit: Emitter, x: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -13,16 +14,20 @@ from gradir.ir import (
     INT64,
     Array,
     Axes,
+    DType,
     Emitter,
     Op,
+    Scalar,
     Shape,
     ShapeError,
     Tensor,
     TensorLike,
     TensorType,
+    Trait,
     product,
     register_gradient,
 )
+from gradir.ir.scalars import greater_of, lesser_of, literal
 from gradir.ir.types import normalize_axes, normalize_axis, require_kind
 from gradir.ops.creation import as_tensor
 from gradir.ops.elementwise import equal
@@ -47,6 +52,14 @@ class Reduction(Op):
     def to_onnx(self, emit: Emitter, x: str) -> str:
         return emit.node(f"Reduce{self.kind}", x, emit.sizes(self.axes))
 
+    def identity(self, dtype: DType) -> Scalar:
+        """The result over no elements."""
+        raise NotImplementedError
+
+    def combine(self, a: Scalar, b: Scalar) -> Scalar:
+        """The result over two parts, from that of each."""
+        raise NotImplementedError
+
     @classmethod
     def over(cls, x: TensorLike, axis: Axes, keepdims: bool) -> Tensor:
         x = as_tensor(x)
@@ -57,6 +70,13 @@ class Reduction(Op):
 
 class Sum(Reduction):
     function = np.sum
+    traits = Trait.REDUCES
+
+    def identity(self, dtype: DType) -> Scalar:
+        return literal(0, dtype)
+
+    def combine(self, a: Scalar, b: Scalar) -> Scalar:
+        return a + b
 
 
 @register_gradient(Sum, linear=True)
@@ -65,6 +85,8 @@ def _sum_gradient(op: Sum, g: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]:
 
 
 class Extreme(Reduction):
+    traits = Trait.REDUCES
+
     def infer(self, x: TensorType) -> TensorType:
         if 0 in (x.shape[axis] for axis in self.axes):
             raise ShapeError(f"cannot take the {self.kind.lower()} over an empty axis of {x}")
@@ -82,9 +104,21 @@ class Extreme(Reduction):
 class Max(Extreme):
     function = np.max
 
+    def identity(self, dtype: DType) -> Scalar:
+        return literal(np.iinfo(dtype).min if dtype.kind in "iu" else -math.inf, dtype)
+
+    def combine(self, a: Scalar, b: Scalar) -> Scalar:
+        return greater_of(a, b)
+
 
 class Min(Extreme):
     function = np.min
+
+    def identity(self, dtype: DType) -> Scalar:
+        return literal(np.iinfo(dtype).max if dtype.kind in "iu" else math.inf, dtype)
+
+    def combine(self, a: Scalar, b: Scalar) -> Scalar:
+        return lesser_of(a, b)
 
 
 @register_gradient(Extreme, linear=True)

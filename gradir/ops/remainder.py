@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from gradir.ir import Emitter, Tensor, register_gradient
+from gradir.ir.scalars import library_function
 from gradir.ops.arithmetic import round
 from gradir.ops.elementwise import Elementwise
 
@@ -13,6 +14,7 @@ class Remainder(Elementwise):
     """C's fmod, with the dividend's sign. a - trunc(a / b) * b would round the quotient."""
 
     function, kinds = np.fmod, "f"
+    expression = library_function("fmod")
 
     def to_onnx(self, emit: Emitter, a: str, b: str) -> str:
         return emit.node("Mod", a, b, fmod=1)

@@ -10,22 +10,28 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from gradir.ir import (
+    INDEX_MAP,
     Array,
     Dim,
     DimLike,
     Emitter,
+    Indices,
     Op,
+    Operand,
+    Scalar,
     Shape,
     ShapeError,
     Symbolic,
     Tensor,
     TensorLike,
     TensorType,
+    Trait,
     as_shape,
     product,
     register_gradient,
 )
-from gradir.ir.dims import is_negative
+from gradir.ir.dims import is_negative, static_shape
+from gradir.ir.indices import ravel, unravel
 from gradir.ir.types import normalize_axes
 from gradir.ops.creation import as_tensor, constant
 
@@ -36,6 +42,7 @@ Item = TypeVar("Item")
 class Reshape(Op):
     """Symbolic sizes that cannot be compared now are checked once their values are known."""
 
+    traits = INDEX_MAP | Trait.VIEW
     shape: Shape
 
     def infer(self, x: TensorType) -> TensorType:
@@ -47,6 +54,9 @@ class Reshape(Op):
 
     def evaluate(self, x: Array) -> Array:
         return x.reshape(self.shape)
+
+    def element(self, index: Indices, x: Operand) -> Scalar:
+        return x[unravel(ravel(index, static_shape(self.shape)), x.shape)]
 
     def to_onnx(self, emit: Emitter, x: str) -> str:
         shape = self.shape
@@ -64,6 +74,7 @@ def _reshape_gradient(op: Reshape, g: Tensor, y: Tensor, x: Tensor) -> tuple[Ten
 class Transpose(Op):
     """Axis i of the result is axis `order[i]` of the operand."""
 
+    traits = INDEX_MAP
     order: tuple[int, ...]
 
     def infer(self, x: TensorType) -> TensorType:
@@ -73,6 +84,9 @@ class Transpose(Op):
 
     def evaluate(self, x: Array) -> Array:
         return x.transpose(self.order)
+
+    def element(self, index: Indices, x: Operand) -> Scalar:
+        return x[pick(index, inverse_order(self.order))]
 
     def to_onnx(self, emit: Emitter, x: str) -> str:
         return emit.node("Transpose", x, perm=self.order)
@@ -90,6 +104,7 @@ class Broadcast(Op):
     With `uncertain`, a symbolic size may be either 1 or the target's, as imported graphs allow.
     """
 
+    traits = INDEX_MAP
     shape: Shape
     uncertain: bool = False
 
@@ -104,6 +119,9 @@ class Broadcast(Op):
 
     def evaluate(self, x: Array) -> Array:
         return np.broadcast_to(x, [int(dim) for dim in self.shape])
+
+    def element(self, index: Indices, x: Operand) -> Scalar:
+        return x.broadcast(index)
 
     def to_onnx(self, emit: Emitter, x: str) -> str:
         pairs = zip(emit.type_of(x).shape, self.shape, strict=True)

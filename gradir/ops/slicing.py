@@ -10,12 +10,16 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from gradir.ir import (
+    INDEX_MAP,
     INT64,
     Array,
     Axes,
     Dim,
     Emitter,
+    Indices,
     Op,
+    Operand,
+    Scalar,
     Shape,
     ShapeError,
     Tensor,
@@ -25,6 +29,7 @@ from gradir.ir import (
     register_gradient,
 )
 from gradir.ir.dims import is_negative, max_dim
+from gradir.ir.scalars import not_negative, select
 from gradir.ir.types import common_dtype, normalize_axes, normalize_axis
 from gradir.ops.creation import as_operands, as_tensor
 from gradir.ops.elementwise import where
@@ -32,12 +37,15 @@ from gradir.ops.shape import expand_dims, ones
 
 Pads: TypeAlias = tuple[tuple[Dim, Dim], ...]
 BEYOND_ANY_AXIS = 2**40
+_MOST_FUSED_PARTS = 8
+"""A fused concatenation reads every part for each element."""
 
 
 @dataclass(frozen=True)
 class Slice(Op):
     """Along each axis, `sizes` elements from `starts` on, `steps` apart. Never out of range."""
 
+    traits = INDEX_MAP
     starts: Shape
     sizes: Shape
     steps: tuple[int, ...]
@@ -56,6 +64,10 @@ class Slice(Op):
 
     def evaluate(self, x: Array) -> Array:
         return x[tuple(map(slice, self.starts, self.stops, self.steps))]
+
+    def element(self, index: Indices, x: Operand) -> Scalar:
+        axes = zip(index, self.starts, self.steps, strict=True)
+        return x[(i * step + int(start) for i, start, step in axes)]
 
     def to_onnx(self, emit: Emitter, x: str) -> str:
         shape = emit.type_of(x).shape
@@ -77,6 +89,7 @@ def _slice_gradient(op: Slice, g: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]
 class Pad(Op):
     """Zeros before and after each axis. A negative amount removes elements."""
 
+    traits = INDEX_MAP
     pads: Pads
 
     def infer(self, x: TensorType) -> TensorType:
@@ -91,6 +104,9 @@ class Pad(Op):
         padded = np.pad(x, np.maximum(pads, 0))
         cuts = zip(np.maximum(-pads, 0), padded.shape, strict=True)
         return padded[tuple(slice(before, size - after) for (before, after), size in cuts)]
+
+    def element(self, index: Indices, x: Operand) -> Scalar:
+        return x.padded(i - int(before) for i, (before, _) in zip(index, self.pads, strict=True))
 
     def to_onnx(self, emit: Emitter, x: str) -> str:
         # Growing comes first, because a crop may reach into the padding of the other side.
@@ -114,6 +130,7 @@ def _pad_gradient(op: Pad, g: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]:
 
 @dataclass(frozen=True)
 class Flip(Op):
+    traits = INDEX_MAP
     axes: tuple[int, ...]
 
     def infer(self, x: TensorType) -> TensorType:
@@ -121,6 +138,9 @@ class Flip(Op):
 
     def evaluate(self, x: Array) -> Array:
         return np.flip(x, self.axes)
+
+    def element(self, index: Indices, x: Operand) -> Scalar:
+        return x[(x.shape[a] - 1 - i if a in self.axes else i for a, i in enumerate(index))]
 
     def to_onnx(self, emit: Emitter, x: str) -> str:
         backwards = emit.sizes([-1] * len(self.axes))
@@ -135,6 +155,7 @@ def _flip_gradient(op: Flip, g: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]:
 
 @dataclass(frozen=True)
 class Concat(Op):
+    traits = INDEX_MAP
     axis: int
 
     def infer(self, *parts: TensorType) -> TensorType:
@@ -151,6 +172,19 @@ class Concat(Op):
 
     def evaluate(self, *parts: Array) -> Array:
         return np.concatenate(parts, self.axis)
+
+    def element(self, index: Indices, *parts: Operand) -> Scalar:
+        position, result = index[self.axis], None
+        for part in parts:
+            size = part.shape[self.axis]
+            value = part[replace_at(index, self.axis, position.confined(size))]
+            result = value if result is None else select(not_negative(position), value, result)
+            position -= size
+        assert result is not None
+        return result
+
+    def is_fusible(self, *parts: TensorType) -> bool:
+        return len(parts) <= _MOST_FUSED_PARTS
 
     def to_onnx(self, emit: Emitter, *parts: str) -> str:
         return emit.node("Concat", *parts, axis=self.axis)

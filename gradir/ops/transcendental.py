@@ -7,8 +7,9 @@ from typing import ClassVar
 
 import numpy as np
 
-from gradir.ir import Array, Emitter, Tensor, TensorLike, register_gradient
-from gradir.ops.elementwise import Elementwise
+from gradir.ir import Array, Emitter, Scalar, Tensor, TensorLike, register_gradient
+from gradir.ir.scalars import call, library_function
+from gradir.ops.elementwise import CHEAP_ELEMENTWISE, Elementwise
 
 
 class Smooth(Elementwise):
@@ -27,42 +28,42 @@ def _smooth_gradient(op: Smooth, g: Tensor, y: Tensor, x: Tensor) -> tuple[Tenso
 
 
 class Exp(Smooth):
-    function = np.exp
+    function, expression = np.exp, library_function("exp")
 
     def chain(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return g * y
 
 
 class Log(Smooth):
-    function = np.log
+    function, expression = np.log, library_function("log")
 
     def chain(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return g / x
 
 
 class Sqrt(Smooth):
-    function = np.sqrt
+    function, expression = np.sqrt, library_function("sqrt")
 
     def chain(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return g * 0.5 / y
 
 
 class Sin(Smooth):
-    function = np.sin
+    function, expression = np.sin, library_function("sin")
 
     def chain(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return g * cos(x)
 
 
 class Cos(Smooth):
-    function = np.cos
+    function, expression = np.cos, library_function("cos")
 
     def chain(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return -(g * sin(x))
 
 
 class Tanh(Smooth):
-    function = np.tanh
+    function, expression = np.tanh, library_function("tanh")
 
     def chain(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return g * TanhSlope()(y)
@@ -70,6 +71,11 @@ class Tanh(Smooth):
 
 class TanhSlope(Smooth):
     """1 - y * y. As one op, its gradient is a single product with a factor that sweeps share."""
+
+    traits = CHEAP_ELEMENTWISE
+
+    def expression(self, y: Scalar) -> Scalar:
+        return 1 - y * y
 
     def evaluate(self, y: Array) -> Array:
         slope: Array = 1 - y * y
@@ -87,12 +93,16 @@ class Sigmoid(Smooth):
         result: Array = np.exp(-np.logaddexp(0, -x))
         return result
 
+    def expression(self, x: Scalar) -> Scalar:
+        return 1 / (call("exp", -x) + 1)
+
     def chain(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return g * (y * (1 - y))
 
 
 class Erf(Smooth):
     function = np.vectorize(math.erf, otypes=[float])
+    expression = library_function("erf")
 
     def chain(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return g * (exp(-(x * x)) * (2 / math.sqrt(math.pi)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from gradir.ir import CPU, Graph, Node, Tensor, derived_from, transform
+from gradir.ir import Graph, Node, Tensor, derived_from, transform
 from gradir.passes.bodies import in_bodies
 from gradir.passes.forms.choice import Chooser
 from gradir.passes.forms.forms import DIRECT, Form
@@ -16,7 +16,7 @@ from gradir.passes.simplification import simplify
 
 def choose_forms(graph: Graph) -> Graph:
     """Give each convolution the form that should be fastest on a CPU, such as Winograd's."""
-    return choose_forms_by(graph, Chooser(CPU))
+    return choose_forms_by(graph, Chooser(has_cost_model=True))
 
 
 def choose_forms_by(graph: Graph, chooser: Chooser) -> Graph:

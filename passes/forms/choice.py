@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import TypeAlias
 
-from gradir.ir import FLOAT32, Graph, Node, Target, Tensor, product
+from gradir.ir import FLOAT32, Graph, Node, Tensor, product
 from gradir.ops.convolution import Convolution
 from gradir.ops.shape import Transpose
 from gradir.passes.forms.cost import copy_cost, estimate, fixed_tensors
@@ -59,9 +59,9 @@ class Chooser:
     """Decides by the cost model, or by measurements if it has a timer."""
 
     def __init__(
-        self, target: Target, timer: Timer | None = None, *, only_direct: bool = False
+        self, has_cost_model: bool, timer: Timer | None = None, *, only_direct: bool = False
     ) -> None:
-        self._target, self._timer, self._only_direct = target, timer, only_direct
+        self._has_cost_model, self._timer, self._only_direct = has_cost_model, timer, only_direct
 
     def worth_blocking(self, graph: Graph, dilated: Collection[Node]) -> list[Node]:
         """Those of the nodes that have a faster form on blocked images."""
@@ -100,7 +100,7 @@ class Chooser:
         geometry, dtype = trio.geometry, trio.nodes[0].outputs[0].dtype
         if self._only_direct:
             return "only the direct form is allowed"
-        if self._target.is_cuda and not self._timer:
+        if not (self._has_cost_model or self._timer):
             return "cuDNN runs it, and other forms are used on CUDA only where tuning finds a gain"
         if dtype != FLOAT32:
             return f"the other forms are for float32, not {dtype}"

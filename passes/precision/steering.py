@@ -6,7 +6,6 @@ from gradir import ops
 from gradir.ir import Tensor
 from gradir.passes.precision.factors import LARGEST_SCALE
 from gradir.passes.precision.options import AdaptiveScale, DynamicScale
-from gradir.passes.precision.refresh import REFRESH
 
 _BACK_OFF, _LEAST_ROOM = 4, 2.0**-12
 _RECOVERY = 2 ** (1 / 1000)
@@ -39,7 +38,7 @@ class AdaptiveSteering(Steering):
 
     def __init__(self, options: AdaptiveScale, loss: Tensor) -> None:
         self._interval, self._loss = options.interval, loss
-        self.refresh = ops.state(REFRESH, True) if options.interval > 1 else None
+        self.refresh = ops.state("loss_scale.refresh", True) if options.interval > 1 else None
         self.room = ops.state("loss_scale.room", 1.0)
 
     def updates(self, finite: Tensor) -> dict[Tensor, Tensor]:

@@ -4,7 +4,7 @@ import numpy as np
 
 import gradir as gr
 from gradir import nn, optim
-from gradir.runtime import executable
+from gradir.passes import plan
 from tests.support.checks import assert_all_close
 
 
@@ -14,11 +14,11 @@ def test_fused_kernels_keep_their_places(monkeypatch):
         y = nn.relu(nn.Conv2d(f"conv_{index}", 32, 32, 3)(y))
     step = gr.training_step(gr.Graph({"loss": gr.mean(y * y)}), optim.SGD(0.1))
     feeds = {"x": np.random.default_rng(0).normal(size=(4, 8, 8, 32)).astype("float32")}
-    plain = gr.compile(step, device="cpu")
+    plain = gr.compile(step, device="cpu", kernels="portable")
     plain.run(feeds)
 
-    monkeypatch.setattr(executable, "_LARGE_STEP", 0)
-    ordered = gr.compile(step, device="cpu")
+    monkeypatch.setattr(plan, "_LARGE_STEP", 0)
+    ordered = gr.compile(step, device="cpu", kernels="portable")
     profile = gr.runtime.profile(ordered, feeds, runs=1)
     assert "FusedMatMul" in profile.by_op()
     heavy = [k.node for k in profile.kernels if k.op in ("FusedMatMul", "MatMul", "HardSigmoid")]

@@ -6,7 +6,7 @@ import pytest
 import gradir as gr
 from gradir import ops, optim
 from gradir.ir import CUDA
-from gradir.runtime import session as session_module
+from gradir.runtime import program
 from gradir.runtime.devices import cuda_problem
 from tests.support.checks import assert_all_close, assert_close
 from tests.support.networks import image_batch, image_step
@@ -112,9 +112,14 @@ def test_loading_state_reaches_compiled_weights_and_is_all_or_nothing():
 
 def test_the_cache_keeps_the_most_recent_shapes(monkeypatch):
     compiled, session = [], gr.compile(COUNTER)
-    optimized = session.optimized
-    monkeypatch.setattr(session, "optimized", lambda s: compiled.append(s["n"]) or optimized(s))
-    monkeypatch.setattr(session_module, "_CACHED_SHAPES", 2)
+    build = program.build_executable
+
+    def record(graph, *others):
+        compiled.append(graph.inputs["x"].size)
+        return build(graph, *others)
+
+    monkeypatch.setattr(program, "build_executable", record)
+    monkeypatch.setattr(program, "_CACHED_SHAPES", 2)
     for size in [1, 2, 1, 3, 1, 2]:
         session.run({"x": np.ones(size)})
     assert (compiled, session.state["total"]) == ([1, 2, 3, 2], 10)

@@ -6,6 +6,7 @@ import pytest
 import gradir as gr
 from gradir import nn
 from gradir.ir import CPU, CUDA, evaluate
+from gradir.passes.backends import CPU_BACKEND
 from gradir.passes.forms import choose_forms_by
 from gradir.passes.forms.choice import Chooser
 from gradir.runtime.devices import cuda_problem
@@ -46,8 +47,9 @@ def test_results_are_cached_and_a_damaged_cache_is_measured_again(graph, measure
 
 def test_tuning_works_where_no_cache_can_be_written(graph, measurements, tmp_path):
     (tmp_path / "tuning").write_text("in the way")
-    timer = DeviceTimer(CPU, DEFAULT_SETTINGS)
-    assert timer(graph) == timer(graph) > 0
+    timer = DeviceTimer(CPU_BACKEND, DEFAULT_SETTINGS)
+    with pytest.warns(gr.FallbackWarning, match="not caching"):
+        assert timer(graph) == timer(graph) > 0
     assert len(measurements) == 1
 
 
@@ -58,7 +60,7 @@ def test_the_timer_decides(target, direct_seconds):
         return direct_seconds if any(node.op.kind == "Conv" for node in probe.nodes) else 1.0
 
     y = nn.conv2d(gr.input("x", (8, 16, 16, 32)), gr.input("w", (3, 3, 32, 32)), 1, "SAME")
-    chosen = choose_forms_by(gr.Graph({"y": y}), Chooser(target, timer))
+    chosen = choose_forms_by(gr.Graph({"y": y}), Chooser(target == CPU, timer))
     assert any(node.op.kind == "Conv" for node in chosen.nodes) == (direct_seconds < 1)
 
 

@@ -1,8 +1,9 @@
-"""Nodes that onnxruntime cannot run as they stand, and what is written in their place."""
+"""Legalization: what is written in place of a node that a provider has no kernel for."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -22,13 +23,31 @@ _NO_KERNEL_BELOW_32_BITS = Maximum | Minimum | Mod | Pow | Predicate | Pad | Mat
 _NO_UNSIGNED_KERNEL = Reduction | ArgMax | Where
 
 
-def lower(emit: Emitter, node: Node, operands: list[str], target: Target) -> tuple[str, ...]:
+@dataclass(frozen=True, kw_only=True)
+class KernelTable:
+    """Where the kernels of onnxruntime's providers differ."""
+
+    has_half_arithmetic: bool
+    pads_integers: bool
+
+
+_TABLES = {
+    "cpu": KernelTable(has_half_arithmetic=False, pads_integers=True),
+    "cuda": KernelTable(has_half_arithmetic=True, pads_integers=False),
+}
+
+
+def kernel_table(target: Target) -> KernelTable:
+    return _TABLES[target.kind]
+
+
+def legalize(emit: Emitter, node: Node, operands: list[str], table: KernelTable) -> tuple[str, ...]:
     """Append the ONNX nodes for `node`, and return the values of its results."""
     if node.op.foldable and not node.op.binds_sizes and all(0 in y.shape for y in node.outputs):
         return tuple(_empty(emit, y.type) for y in node.outputs)
-    if target.is_cuda and isinstance(node.op, Pad) and node.inputs[0].dtype.kind in "iu":
+    if not table.pads_integers and isinstance(node.op, Pad) and node.inputs[0].dtype.kind in "iu":
         return (emit.inline(partial(_pad_by_joining, node.op), *operands),)
-    if wide := _wider_type(node, target):
+    if wide := _wider_type(node, table):
         return (emit.inline(_computed_in(wide, node), *operands),)
     result = node.op.to_onnx(emit, *operands)
     return (result,) if isinstance(result, str) else tuple(result)
@@ -52,10 +71,12 @@ def _pad_by_joining(op: Pad, x: Tensor) -> Tensor:
     return x
 
 
-def _wider_type(node: Node, target: Target) -> DType | None:
+def _wider_type(node: Node, table: KernelTable) -> DType | None:
     """The element type to compute in, if there is no kernel for the operands' own."""
     if isinstance(node.op, ScatterAdd):
-        return FLOAT32 if node.outputs[0].dtype == FLOAT16 and not target.is_cuda else None
+        return (
+            FLOAT32 if node.outputs[0].dtype == FLOAT16 and not table.has_half_arithmetic else None
+        )
     if not node.inputs or (dtype := node.inputs[-1].dtype).kind not in "iu":
         return None
     if dtype.itemsize < 4 and isinstance(node.op, _NO_KERNEL_BELOW_32_BITS | _NO_UNSIGNED_KERNEL):

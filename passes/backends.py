@@ -1,0 +1,80 @@
+"""Backends: for each kind of device, one value that says how graphs are compiled for it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from gradir.ir import CPU, CUDA, Graph, Target
+from gradir.passes.atrous import fold_atrous, fuse_atrous, fuse_where_faster
+from gradir.passes.expansion import expand_for_onnx
+from gradir.passes.forms import choose_forms_by
+from gradir.passes.kernels import choose_cpu_kernels
+from gradir.passes.kernels.pools import pool_by_masks
+from gradir.passes.layout import choose_layouts
+from gradir.passes.memory import apply_pending_mode
+from gradir.passes.pipeline import Options, Pipeline, without_options
+from gradir.passes.scheduling import schedule
+from gradir.passes.simplification import simplify
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Backend:
+    """A device, with its passes and what is known of onnxruntime's provider for it."""
+
+    target: Target
+    provider: str
+    """onnxruntime's name for the execution provider."""
+    is_host: bool
+    """Whether the device's memory is the process's own."""
+    has_cost_model: bool
+    """Whether the time of a convolution's portable forms can be estimated, not only measured."""
+    portable_passes: Pipeline
+    """To standard ONNX ops, for saved files and for sessions without generated kernels."""
+    generated_passes: Pipeline
+    """To fused kernels, for sessions."""
+
+
+def backend_for(target: Target) -> Backend:
+    return replace(_BACKENDS[target.kind], target=target)
+
+
+def _choose_atrous_form(graph: Graph, options: Options) -> Graph:
+    if options.atrous == "auto":
+        return fuse_where_faster(graph, options.chooser)
+    return fold_atrous(graph) if options.atrous == "dilated" else fuse_atrous(graph)
+
+
+_SIMPLIFY: Pipeline = {"simplify": lambda graph, options: simplify(expand_for_onnx(graph))}
+_PORTABLE_FORMS: Pipeline = {
+    "atrous": _choose_atrous_form,
+    "forms": lambda graph, options: choose_forms_by(graph, options.chooser),
+    "layout": without_options(choose_layouts),
+}
+_MEMORY: Pipeline = {  # late, as a budget must count the tensors that will exist
+    "memory": without_options(apply_pending_mode),
+    "schedule": without_options(schedule),
+}
+
+CPU_BACKEND = Backend(
+    target=CPU,
+    provider="CPUExecutionProvider",
+    is_host=True,
+    has_cost_model=True,
+    portable_passes={
+        **_SIMPLIFY,
+        "pools": without_options(pool_by_masks),
+        **_PORTABLE_FORMS,
+        "kernels": without_options(choose_cpu_kernels),
+        **_MEMORY,
+    },
+    generated_passes={},
+)
+CUDA_BACKEND = Backend(
+    target=CUDA,
+    provider="CUDAExecutionProvider",
+    is_host=False,
+    has_cost_model=False,
+    portable_passes={**_SIMPLIFY, **_PORTABLE_FORMS, **_MEMORY},
+    generated_passes={},
+)
+_BACKENDS = {backend.target.kind: backend for backend in (CPU_BACKEND, CUDA_BACKEND)}
