@@ -100,7 +100,7 @@ class AttentionGradient(AttentionOp):
         return (dq, dk, dv, *dbias) if self.bias_gradient else (dq, dk, dv)
 
 
-@register_gradient(Attention)
+@register_gradient(Attention, linear=True)
 def _attention_gradient(
     op: Attention,
     g: Sequence[Tensor | None],
