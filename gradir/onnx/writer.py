@@ -133,6 +133,8 @@ class GraphWriter:
         inner.write(graph.nodes, {})
         for tensor in graph.outputs.values():
             inner.add_output(self.names.fresh(), tensor)
+        for proto, node in zip(inner.proto.node, inner.sources, strict=True):
+            proto.metadata_props.add(key=conventions.OP_KEY, value=node.op.kind)  # for gradients
         return inner.proto
 
     def _lower(self, node: Node, preferred: Mapping[Tensor, str]) -> None:

@@ -7,23 +7,26 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from gradir import ops
 from gradir.ir import Composite, Graph, Node, Tensor, Variable, product, upstream
-from gradir.ir.leaves import placeholder
 from gradir.ops.convolution import Convolution
 from gradir.ops.gather import Take
 from gradir.ops.products import MatMul
+from gradir.ops.roundoff import ClearRoundoff
 from gradir.ops.shape import Reshape, Transpose
 from gradir.passes.forms.geometry import Geometry, Part, result_part
 
 _KERNEL = 3e-6
 """To start any kernel."""
-_MULTIPLY_ADD = 7e-12
+_MULTIPLY_ADD = 10e-12
 _LANES = 16
 _CACHED, _UNCACHED, _CACHE_ELEMENTS = 0.04e-9, 0.12e-9, 3 << 20
 """To read or write an element of a tensor that fits in the cache, or of one that does not."""
 _TRANSPOSED_ELEMENT = 0.2e-9
 _RUN = 4e-9
 """To start copying a run of adjacent elements."""
+_BROADCAST_ROW = 12e-9
+"""To start multiplying a row by one number."""
 _SMALL_PRODUCT = 60e-9
 _CONV_SHARE = 0.65
 """Conv works piece by piece within the cache, so it takes less than the sum of its parts."""
@@ -62,8 +65,10 @@ def _node_cost(node: Node, fixed: set[Tensor]) -> float:
     match node.op:
         case Reshape():
             return _KERNEL / 3
+        case ClearRoundoff():
+            return _pass_cost(node) + int(node.inputs[1].size) * _BROADCAST_ROW
         case Composite() as op:
-            operands = [placeholder(x.type) for x in node.inputs]
+            operands = [ops.input(f"x{i}", x.shape, x.dtype) for i, x in enumerate(node.inputs)]
             expansion = Graph({"result": op.expand(*operands)}, inputs=operands)
             return _total(upstream(expansion.results, stop=operands), fixed_tensors(expansion))
         case MatMul(flip_a, flip_b):

@@ -13,6 +13,7 @@ from typing import ClassVar
 from gradir import ops
 from gradir.ir import Array, Tensor, product
 from gradir.ops.products import MatMul
+from gradir.ops.roundoff import ClearRoundoff
 from gradir.passes.forms.algorithms import is_winograd, joint_matrix
 from gradir.passes.forms.geometry import Geometry, Part, format_dims
 from gradir.passes.forms.patches import Patches
@@ -23,6 +24,7 @@ from gradir.passes.forms.tiles import (
     TransformTiles,
     TransformWindows,
 )
+from gradir.passes.forms.zeros import nonzero_outputs
 
 _TILES = (2, 3, 4, 8, 16)
 
@@ -69,8 +71,16 @@ class Tiled(Form):
             return _collect_filter(weights, spread, geometry)
         other = Part.INPUT if result is Part.OUTPUT else Part.OUTPUT
         products = MatMul(transpose_b=result is Part.INPUT)(tiled(other), tiled(Part.FILTER))
-        restore = RestoreWindows if result is read else RestoreTiles
-        return from_pixel_major(restore(axes, geometry.batch)(products))
+        masks = []
+        if not all(axis.keeps_zeros for axis in axes):
+            image = to_pixel_major(known[other])
+            masks.append(nonzero_outputs(image, axes, is_transposed=result is read))
+        if result is not read:
+            return from_pixel_major(RestoreTiles(axes, geometry.batch)(products, *masks))
+        y = RestoreWindows(axes, geometry.batch)(products)
+        for mask in masks:
+            y = ClearRoundoff()(y, mask[..., None].astype(y.dtype))
+        return from_pixel_major(y)
 
     def describe(self, geometry: Geometry) -> str:
         window, tiles = geometry.window, tuple(axis.tile for axis in self._axes(geometry))

@@ -13,15 +13,25 @@ from functools import reduce
 import numpy as np
 
 from gradir import ops
-from gradir.ir import Array, Composite, Dim, Shape, Tensor, TensorType, ceil_divide, product
-from gradir.ops.convolution import Conv, ConvInputGradient
+from gradir.ir import (
+    Array,
+    Composite,
+    Dim,
+    Shape,
+    Tensor,
+    TensorType,
+    ceil_divide,
+    product,
+)
 from gradir.ops.gather import transpose_by_rows
+from gradir.ops.roundoff import TakeCleared
 from gradir.ops.shape import inverse_order, pick
-from gradir.ops.slicing import pad_or_crop
+from gradir.ops.slicing import pad_or_crop, replace_at, split_by_sizes
 from gradir.ops.window import Window
 from gradir.passes.forms.algorithms import Algorithm, algorithm, joint_matrix
+from gradir.passes.forms.sliding import POINT, slide, slide_back
 
-_MOST_JOINT_PRODUCTS = 40
+_MOST_JOINT_PRODUCTS = 25
 """Up to here, one matrix for all axes costs less than the passes over memory that it saves."""
 
 
@@ -57,6 +67,21 @@ class TiledAxis:
         after = (self.tiles - 1) * step + cells - self.before - self.read_size
         return Window((cells,), (step,), (1,), ((self.before, after),))
 
+    @property
+    def output_window(self) -> Window:
+        """The cells that each output depends on."""
+        reach = (self.written_size - 1) * self.stride + self.kernel
+        pads = self.before, reach - self.before - self.read_size
+        return Window((self.kernel,), (self.stride,), (1,), (pads,))
+
+    @property
+    def keeps_zeros(self) -> bool:
+        """Whether no output is computed from a cell outside its window, as in F(2, 3)."""
+        reads, _, writes = self.algorithm
+        outputs, cells = np.nonzero(abs(writes) @ abs(reads))
+        taps = cells - outputs * self.stride
+        return bool(np.all((taps >= 0) & (taps < self.kernel)))
+
     def backwards(self) -> TiledAxis:
         """For a stride of 1: the convolution that takes the output's gradient to the input's."""
         before = self.kernel - 1 - self.before
@@ -87,10 +112,7 @@ class TileTransform(Composite):
 
 
 class TransformWindows(TileTransform):
-    """Runs as a one-channel Conv, which gathers the windows piece by piece within the cache.
-
-    That Conv has three axes also because onnxruntime would pad a 2-D one to 16 channels.
-    """
+    """Runs as a one-channel Conv, which gathers the windows piece by piece within the cache."""
 
     def infer(self, x: TensorType) -> TensorType:
         return self._tiled_type(x)
@@ -100,11 +122,11 @@ class TransformWindows(TileTransform):
         if len(self.axes) == 2 and self._is_joint:
             reads = joint_matrix([axis.algorithm.reads for axis in self.axes])
             x = x.reshape(1, 1, *x.shape[:2], self.batch * shape[-1])
-            return _slide(reads, x, [axis.window for axis in self.axes]).reshape(shape)
+            return slide(reads, x, [axis.window for axis in self.axes]).reshape(shape)
         for index, axis in reversed(list(enumerate(self.axes))):
             done, before, after = self._around(index, shape[-1])
             x = x.reshape(done, 1, before, axis.read_size, after)
-            x = _slide(axis.algorithm.reads, x, [_POINT, axis.window])
+            x = slide(axis.algorithm.reads, x, [POINT, axis.window])
         return x.reshape(shape)
 
 
@@ -118,14 +140,9 @@ class RestoreWindows(TileTransform):
         shape = self.infer(x.type).shape
         for index, axis in enumerate(self.axes):
             later, before, after = self._around(index, shape[-1])
-            if axis.window == _POINT:
-                continue
-            # onnxruntime's ConvTranspose is fast on two axes only, so the third joins the batch.
             x = _permute(x, (later, axis.products, before, axis.tiles * after), (0, 2, 1, 3))
             x = x.reshape(later * before, axis.products, axis.tiles, after)
-            reads = ops.constant(axis.algorithm.reads[:, None, :, None], x.dtype)
-            window = _joined([axis.window, _POINT])
-            x = ConvInputGradient(window, 1, (axis.read_size, after))(x, reads)
+            x = slide_back(axis.algorithm.reads, x, axis.window, axis.read_size)
         return x.reshape(shape)
 
 
@@ -170,31 +187,38 @@ class TransformTiles(_TileCells):
 
 
 class RestoreTiles(_TileCells):
-    def infer(self, y: TensorType) -> TensorType:
+    """Given a mask, (*space, N), it gives exact zeros for the pixels where that is false."""
+
+    def infer(self, y: TensorType, keep: TensorType | None = None) -> TensorType:
         return self._image_type(y, [axis.written_size for axis in self.axes])
 
-    def expand(self, y: Tensor) -> Tensor:
+    def expand(self, y: Tensor, keep: Tensor | None = None) -> Tensor:
+        if keep is not None:
+            return self._masked(y, keep)
         padded = self._image_type(y.type, [axis.tiles * axis.tile for axis in self.axes])
         digits = pick(self._digits(y.shape[-1]), self._order)
         y = self._multiply(y, [axis.algorithm.writes for axis in self.axes], product(y.shape[1:]))
         y = _permute(y, digits, inverse_order(self._order)).reshape(padded.shape)
         return pad_or_crop(y, [(0, -after) for _, after in self._spare])
 
+    def _masked(self, y: Tensor, keep: Tensor) -> Tensor:
+        """Each tile gets one more cell along an axis, of zeros, for its masked pixels to read."""
+        index, tile = next((i, a.tile) for i, a in enumerate(self.axes) if a.tile > 1)
+        matrices = [axis.algorithm.writes for axis in self.axes]
+        matrices[index] = np.pad(matrices[index], [(0, 1), (0, 0)])
+        cells = self._multiply(y, matrices, product(y.shape[1:]))
 
-_POINT = Window((1,), (1,), (1,), ((0, 0),))
-
-
-def _joined(windows: Sequence[Window]) -> Window:
-    columns = [(w.kernel[0], w.strides[0], w.dilations[0], w.pads[0]) for w in windows]
-    return Window(*zip(*columns, strict=True))
-
-
-def _slide(matrix: Array, x: Tensor, windows: Sequence[Window]) -> Tensor:
-    """`matrix` times each window over the first two of the three axes of a one-channel image."""
-    if all(window == _POINT for window in windows):
-        return x
-    window = _joined([*windows, _POINT])
-    return Conv(window, 1)(x, ops.constant(matrix.reshape(-1, 1, *window.kernel), x.dtype))
+        digit = 2 * index + 1
+        digits = pick(replace_at(self._digits(1), digit, tile + 1), self._order)
+        rows = ops.arange(product(digits)).reshape(digits).transpose(inverse_order(self._order))
+        own, zero = split_by_sizes(rows, [tile, 1], digit)
+        padded = [*(axis.tiles * axis.tile for axis in self.axes), self.batch]
+        crop = [(0, -after) for _, after in self._spare[:-1]]
+        tables = [
+            pad_or_crop(ops.broadcast_to(table, own.shape).reshape(padded), crop)
+            for table in (own, zero)
+        ]
+        return TakeCleared()(cells.reshape(product(digits), y.shape[-1]), keep, *tables)
 
 
 def _permute(x: Tensor, digits: Shape, order: Sequence[int]) -> Tensor:

@@ -1,11 +1,18 @@
-"""Local rewrites that always pay: folding, algebra, shapes and broadcasts."""
+"""Local rewrites that always pay: folding, algebra, shapes, broadcasts and idle taps."""
 
 from __future__ import annotations
 
 from gradir.ir import Graph, rewrite
-from gradir.passes.simplification import algebra, broadcasts, control, folding, shapes
+from gradir.passes.simplification import algebra, broadcasts, control, convolutions, folding, shapes
 
-RULES = (*folding.RULES, *algebra.RULES, *shapes.RULES, *broadcasts.RULES, *control.RULES)
+RULES = (
+    *folding.RULES,
+    *algebra.RULES,
+    *shapes.RULES,
+    *broadcasts.RULES,
+    *control.RULES,
+    *convolutions.RULES,
+)
 
 
 def eliminate_common_subexpressions(graph: Graph) -> Graph:

@@ -35,6 +35,7 @@ CASES = {
     "large strided kernel": ((13, 12), (7, 7), (2, 2), ((3, 3), (2, 3))),
     "cropped and overpadded": ((9, 8), (3, 4), (1, 1), ((-1, 4), (5, -2))),
     "long axis": ((131, 5), (3, 3), (1, 1), ((1, 1), (1, 1))),
+    "one row of taps": ((5, 9), (1, 3), (1, 1), ((0, 0), (1, 1))),
     "pointwise": ((5, 4), (1, 1), (1, 1), ((0, 0), (0, 0))),
     "strided pointwise": ((7, 6), (1, 1), (2, 2), ((0, 0), (0, 0))),
     "1-d": ((13,), (3,), (1,), ((1, 1),)),
@@ -42,14 +43,19 @@ CASES = {
 }
 
 
+def window_of(case):
+    _, kernel, strides, pads = CASES[case]
+    return Window(kernel, strides, (1,) * len(kernel), pads)
+
+
 def convolution(case, is_dynamic):
-    size, kernel, strides, pads = CASES[case]
+    size, kernel, *_ = CASES[case]
     rng = np.random.default_rng(0)
     shapes = {"x": (2, 3, *size), "w": (5, 3, *kernel)}
     feeds = {name: rng.normal(size=shape).astype("float32") for name, shape in shapes.items()}
     x = gr.input("x", ("n", 3, *"abc"[: len(size)]) if is_dynamic else shapes["x"])
     w = gr.input("w", shapes["w"])
-    y = Conv(Window(kernel, strides, (1,) * len(size), pads), 1)(x, w)
+    y = Conv(window_of(case), 1)(x, w)
     return simplify(with_gradients(y, [x, w], rng)), feeds
 
 

@@ -3,9 +3,11 @@ import pytest
 
 import gradir as gr
 from gradir.ir import evaluate
+from gradir.ops.convolution import Conv
 from gradir.ops.elementwise import Identity
 from gradir.ops.shape import Broadcast
 from gradir.ops.slicing import Pad
+from gradir.ops.window import Window
 from gradir.passes import eliminate_common_subexpressions, fold_constants, simplification, simplify
 from tests.support.checks import assert_all_close, assert_close, run_exported, with_gradients
 from tests.support.programs import random_program
@@ -15,6 +17,7 @@ WIDE = gr.broadcast_to(ROW, X.shape)
 RNG = np.random.default_rng(0)
 FEEDS = {"x": RNG.normal(size=(3, 4, 5)), "row": RNG.normal(size=(1, 1, 5))}
 WHOLE = ((0, 0), (0, 0))
+WIDE_WINDOW = Window((5,), (1,), (5,), ((10, 10),))
 
 # The rule that must fire, an expression, and the ops that are left of it.
 CASES = [
@@ -45,6 +48,7 @@ CASES = [
     ("resize_before_broadcast", gr.pad(WIDE, (*WHOLE, (1, 0))), "Pad Broadcast"),
     ("multiply_one_row", WIDE @ np.ones((5, 2)), "Broadcast MatMul Broadcast"),
     ("take_known_branch", gr.cond(gr.constant(False), lambda: -X, lambda: gr.exp(X)), "Exp"),
+    ("crop_idle_taps", Conv(WIDE_WINDOW, 1)(ROW, ROW), "Slice Conv"),
     (None, X * 0 + (X - X), "Mul Sub Add"),
     (None, X.astype("float16").astype("float32"), "Cast Cast"),
     (None, X * 1e-30 * 1e-30 * 1e30, "Mul"),

@@ -19,6 +19,7 @@ from gradir.ops.arithmetic import Div
 from gradir.ops.elementwise import Cast
 from gradir.ops.fence import restore_fence
 from gradir.ops.remainder import Remainder
+from gradir.ops.roundoff import ClearRoundoff
 from gradir.ops.shape import with_rank
 
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
@@ -45,7 +46,6 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "Less": ops.less,
     "LessOrEqual": ops.less_equal,
     "Log": ops.log,
-    "Mul": ops.multiply,
     "Neg": ops.negative,
     "Not": ops.logical_not,
     "Or": ops.logical_or,
@@ -74,6 +74,12 @@ def _function(node: OnnxNode, *operands: Tensor) -> Tensor:
 def _variadic(node: OnnxNode, *operands: Tensor) -> Tensor:
     result = reduce(_VARIADIC[node.op_type], broadcastable(*operands))
     return result / len(operands) if node.op_type == "Mean" else result
+
+
+@imports("Mul")
+def _multiply(node: OnnxNode, *operands: Tensor) -> Tensor:
+    a, b = broadcastable(*operands)
+    return ClearRoundoff()(a, b) if node.written_for == "ClearRoundoff" else a * b
 
 
 @imports("Where")

@@ -10,7 +10,9 @@ from gradir.ir.types import normalize_axis
 from gradir.onnx.importer.matching import assume_sizes
 from gradir.onnx.importer.node import OnnxNode
 from gradir.onnx.importer.table import UntranslatableError, imports
+from gradir.ops.elementwise import Where
 from gradir.ops.gather import ScatterAdd, TakeAlongAxis, as_indices
+from gradir.ops.roundoff import TakeCleared
 from gradir.ops.scatter import overwrite, scatter_max
 from gradir.ops.slicing import pad_or_crop, replace_at, slice_axis
 
@@ -19,6 +21,8 @@ _NONZERO = parser.parse_graph("indices (mask) => (found) { found = NonZero(mask)
 
 @imports("Gather")
 def _gather(node: OnnxNode, x: Tensor, indices: Tensor) -> Tensor:
+    if node.written_for in ("RestoreTiles", "TakeCleared") and isinstance(indices.op, Where):
+        return TakeCleared()(x, *indices.inputs)
     axis, fixed = normalize_axis(node["axis"], x.ndim), node.tracked(indices)
     if fixed is None or fixed.dtype == object or fixed.size > 1:
         return ops.take(x, indices, axis)
