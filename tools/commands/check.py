@@ -31,7 +31,7 @@ def configure(parser: ArgumentParser) -> None:
     help = "the largest relative error against finite differences (default: 1e-4)"
     parser.add_argument("--tolerance", type=flags.positive, metavar="ERROR", help=help)
     add_data(parser, required=False)
-    flags.add_optimization(parser)
+    flags.add_compilation(parser)
 
 
 def run(args: Namespace) -> None:
@@ -96,7 +96,7 @@ def _compiled_errors(
     outputs = {f"gradient {index}": dx for index, dx in enumerate(found)}
     graph = gr.Graph(outputs, inputs=model.inputs.values())
     exact_products = gr.runtime.CudaOptions(tf32=False)
-    actual = gr.compile(graph, cuda=exact_products, **flags.optimization(args)).run(feeds)
+    actual = gr.compile(graph, cuda=exact_products, **flags.compilation(args)).run(feeds)
     expected = evaluate(in_float64(with_observed_sizes(graph, *bind(graph.inputs, feeds))), feeds)
     norms = {name: float(np.linalg.norm(value)) for name, value in expected.items()}
     least = _NEGLIGIBLE * max(norms.values()) or 1

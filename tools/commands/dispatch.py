@@ -74,7 +74,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _in_flags(hint: str) -> str:
     """The library's hints speak of keyword arguments."""
-    return re.sub(r"""\b(atrous|device|memory|precision)=["']([\w-]+)["']""", r"--\1 \2", hint)
+    return re.sub(
+        r"""\b(atrous|device|kernels|memory|precision)=["']([\w-]+)["']""", r"--\1 \2", hint
+    )
 
 
 def _report(kind: str, message: object) -> None:

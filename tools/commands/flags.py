@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from gradir.ir import OptionError, Target
 from gradir.passes.memory.modes import parse_memory
-from gradir.passes.pipeline import ATROUS_MODES, FORM_MODES
+from gradir.passes.pipeline import ATROUS_MODES, FORM_MODES, KERNEL_MODES
 from gradir.passes.precision import PRECISIONS
 from gradir.passes.precision.options import as_loss_scale
 
@@ -48,22 +48,49 @@ def add_threads(parser: ArgumentParser) -> None:
     parser.add_argument("--threads", type=at_least(1), metavar="N", help=help)
 
 
-def add_optimization(parser: ArgumentParser) -> None:
-    """For the commands that optimise a graph, in order to write it or to run it."""
-    add_sizes(parser)
-    add_device(parser)
+def add_forms(parser: ArgumentParser) -> None:
     help = "how to run dilated convolutions (default: the faster way)"
     parser.add_argument("--atrous", choices=ATROUS_MODES, default="auto", help=help)
     help = "direct keeps ONNX's own convolutions (default: the fastest form)"
     parser.add_argument("--forms", choices=FORM_MODES, default="auto", help=help)
+
+
+def add_kernels(parser: ArgumentParser) -> None:
+    help = "generated fuses ops, portable uses onnxruntime's own (default: generated where it pays)"
+    parser.add_argument("--kernels", choices=KERNEL_MODES, default="auto", help=help)
+
+
+def add_optimization(parser: ArgumentParser) -> None:
+    """For the commands that optimise a graph, in order to write it or to run it."""
+    add_sizes(parser)
+    add_device(parser)
+    add_forms(parser)
     help = "time the forms of each convolution on the device, and cache the results"
     parser.add_argument("--tune", action="store_true", help=help)
 
 
 def optimization(args: Namespace) -> dict[str, Any]:
-    """What `add_optimization`'s flags say, as arguments of `gr.optimize` and `gr.compile`."""
+    """What `add_optimization`'s flags say, as arguments of `gr.optimize`."""
     same = {name: getattr(args, name) for name in ("device", "atrous", "forms", "tune")}
     return {**same, "sizes": dict(args.size)}
+
+
+def add_compilation(parser: ArgumentParser) -> None:
+    """For the commands that run a graph."""
+    add_optimization(parser)
+    add_kernels(parser)
+
+
+def compilation(args: Namespace) -> dict[str, Any]:
+    """What `add_compilation`'s flags say, as arguments of `gr.compile`."""
+    return {**optimization(args), "kernels": args.kernels}
+
+
+def require_defaults(args: Namespace, names: Iterable[str], *, unless: str) -> None:
+    """Refuse flags that would do nothing without the flag `unless`. Their default is "auto"."""
+    for name in names:
+        if getattr(args, name) != "auto" and not getattr(args, unless):
+            raise OptionError(f"--{name} applies only with --{unless}")
 
 
 def add_precision(parser: ArgumentParser) -> None:

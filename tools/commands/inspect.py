@@ -18,24 +18,41 @@ from gradir.tools.commands.printing import print_table, say, with_prefix
 from gradir.tools.commands.sizes import example_sizes
 
 _SHOWN_NAMES = 5
+_PLAN_FLAGS = ("device", "atrous", "forms", "kernels")
 
 
 def configure(parser: ArgumentParser) -> None:
     flags.add_model(parser)
     flags.add_sizes(parser)
+    view = parser.add_mutually_exclusive_group()
     help = "also list the inner tensors, whose names --wrt and --of take"
-    parser.add_argument("--tensors", action="store_true", help=help)
+    view.add_argument("--tensors", action="store_true", help=help)
+    help = "list instead what a session would launch on --device, which need not be present"
+    view.add_argument("--plan", action="store_true", help=help)
+    flags.add_device(parser)
+    flags.add_forms(parser)
+    flags.add_kernels(parser)
 
 
 def run(args: Namespace) -> None:
+    flags.require_defaults(args, _PLAN_FLAGS, unless="plan")
     graph = gr.load(args.model)
     sizes = example_sizes(graph, dict(args.size), batch=1)
+    if args.plan:
+        plan = gr.plan(graph, sizes=sizes, **{name: getattr(args, name) for name in _PLAN_FLAGS})
+        summary, *launches = str(plan).splitlines()
+        say("\n".join([_at(sizes, summary), *launches]))
+    else:
+        _describe(graph, sizes, with_inner=args.tensors)
+
+
+def _describe(graph: gr.Graph, sizes: Mapping[str, int], *, with_inner: bool) -> None:
     state = {k: tensor for k, tensor in graph.variables.items() if k not in graph.parameters}
     _print_tensors("inputs", graph.inputs)
     _print_tensors("outputs", graph.outputs)
     _print_tensors("parameters", graph.parameters)
     _print_tensors("other state", state)
-    if args.tensors:
+    if with_inner:
         outer = {*graph.inputs, *graph.outputs, *graph.variables}
         inner = [(k, t) for k, t in graph.named_tensors.items() if k not in outer and t.inputs]
         print_table("inner tensors", [(name, t.type, t.op.kind) for name, t in inner])
@@ -56,11 +73,15 @@ def _totals(graph: gr.Graph, sizes: Mapping[str, int]) -> Iterator[tuple[str, st
     numbers = sum(graph.state[name].size for name in graph.parameters)
     yield "parameters", f"{numbers:,} numbers in {len(graph.parameters)} tensors"
     flops = substitute(count_flops(graph.nodes), sizes)
-    given = ", ".join(f"{name}={size}" for name, size in sizes.items())
     amount = with_prefix(flops) if isinstance(flops, int) else "depends on the data"
-    yield "FLOPs", f"{amount} at {given}" if given else amount
+    yield "FLOPs", _at(sizes, amount)
     peak = f"about {format_size(peak_memory(schedule(graph), sizes))} beyond inputs and state"
-    yield "peak memory", f"{peak} at {given}" if given else peak
+    yield "peak memory", _at(sizes, peak)
+
+
+def _at(sizes: Mapping[str, int], figure: str) -> str:
+    given = ", ".join(f"{name}={size}" for name, size in sizes.items())
+    return f"{figure} at {given}" if given else figure
 
 
 def _gradient_findings(graph: gr.Graph) -> Iterator[str]:

@@ -22,13 +22,13 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--top", type=count, default=15, metavar="N", help="rows in each table (default: 15)"
     )
-    flags.add_optimization(parser)
+    flags.add_compilation(parser)
     flags.add_threads(parser)
 
 
 def run(args: Namespace) -> None:
     graph = gr.load(args.model)
-    session = gr.compile(graph, threads=args.threads, **flags.optimization(args))
+    session = gr.compile(graph, threads=args.threads, **flags.compilation(args))
     feeds = read_feeds(graph, args)
     found = gr.runtime.profile(session, feeds, runs=args.runs)
     shapes = "".join(f", {name}{list(array.shape)}" for name, array in feeds.items())

@@ -27,7 +27,7 @@ def configure(parser: ArgumentParser) -> None:
     flags.add_output(parser, "a .npz, .npy or .safetensors file for the outputs", required=False)
     help = "run N examples at a time (default: all, or as many as the model fixes)"
     parser.add_argument("--batch-size", type=flags.at_least(1), metavar="N", help=help)
-    flags.add_optimization(parser)
+    flags.add_compilation(parser)
     flags.add_threads(parser)
 
 
@@ -37,7 +37,7 @@ def run(args: Namespace) -> None:
     if args.output:
         require_output(args.output, [*source.paths, *data_paths(args.data)])
         require_array_path(args.output, len(graph.outputs))
-    session = gr.compile(graph, threads=args.threads, **flags.optimization(args))
+    session = gr.compile(graph, threads=args.threads, **flags.compilation(args))
     outputs = _run_in_batches(session, read_feeds(graph, args), args.batch_size)
     title = "outputs" if args.data or not graph.inputs else "outputs, for random inputs"
     print_table(title, [(name, type_of_array(y), _summary(y)) for name, y in outputs.items()])

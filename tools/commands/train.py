@@ -41,7 +41,7 @@ def configure(parser: ArgumentParser) -> None:
     add("--resume", action="store_true", help="continue from the checkpoint, if there is one")
     help = "write the checkpoint every N steps (default: by the clock)"
     add("--checkpoint-every", type=count, metavar="N", help=help)
-    flags.add_optimization(parser)
+    flags.add_compilation(parser)
     flags.add_threads(parser)
 
 
@@ -65,7 +65,7 @@ def _train(args: Namespace, ranks: Ranks) -> None:
     objective = step.load_objective(source, args)
     examples, held_out = _read_data(objective, args)
     graph = step.build(objective, args)
-    options: dict[str, Any] = {"threads": args.threads, **flags.optimization(args)}
+    options: dict[str, Any] = {"threads": args.threads, **flags.compilation(args)}
     session: gr.runtime.Session
     fixed = fixed_batch_size(fix_sizes(objective, options["sizes"]).inputs)
     if ranks.size > 1 or args.accumulate > 1 or 0 < fixed < (args.batch_size or 0):

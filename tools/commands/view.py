@@ -28,20 +28,22 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--passes", action=BooleanOptionalAction, help=help)
     help = "show the file's own ONNX nodes, without importing it"
     parser.add_argument("--raw", action="store_true", help=help)
-    flags.add_optimization(parser)
+    flags.add_compilation(parser)
 
 
 def run(args: Namespace) -> None:
+    flags.require_defaults(args, ["kernels"], unless="inputs")
     output = args.output or Path(f"{args.model.stem}.html")
     others = [args.diff] if args.diff else []
     require_output(output, [args.model, *others, *data.data_paths(args.inputs)])
     subject = open_subject(args.model, raw=args.raw)
     other = open_subject(args.diff, raw=args.raw) if args.diff else None
-    feeds = None
+    feeds, options = None, flags.optimization(args)
     if args.inputs:
         inputs = subject.require_graph("run").inputs
         feeds = data.match(inputs, data.read_data(args.inputs, inputs))
-    view_subjects(subject, other, output, feeds, args.passes, flags.optimization(args))
+        options = flags.compilation(args)
+    view_subjects(subject, other, output, feeds, args.passes, options)
     for note in subject.notes + (other.notes if other else []):
         say(note)
     say(f"wrote {output}")

@@ -1,0 +1,70 @@
+"""--kernels, and inspect --plan."""
+
+import numpy as np
+import pytest
+
+import gradir as gr
+from gradir.runtime import Session
+from tests.support.onnx_files import W1, W2, X, save_mlp
+
+TRAINING = "--loss mse --optimizer sgd --lr 0.1"
+
+
+@pytest.fixture(autouse=True)
+def files(gradir):
+    save_mlp("m.onnx")
+    np.savez("d.npz", x=X, target=np.tanh(X @ W1) @ W2)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "run m.onnx",
+        "profile m.onnx --runs 1",
+        "check m.onnx",
+        "view m.onnx --inputs d.npz",
+        f"train m.onnx -o o.onnx --data d.npz --validation d.npz {TRAINING}",
+        f"train m.onnx -o o.onnx --data d.npz --accumulate 2 {TRAINING}",
+    ],
+)
+def test_every_session_of_a_command_gets_the_kernels(gradir, monkeypatch, command):
+    asked, start = [], Session.__init__
+
+    def record(session, *arguments, **options):
+        asked.append(options.get("kernels"))
+        start(session, *arguments, **options)
+
+    monkeypatch.setattr(Session, "__init__", record)
+    gradir(f"{command} --kernels portable")
+    assert set(asked) == {"portable"}
+
+
+@pytest.mark.parametrize("kernels", ["auto", "portable"])
+def test_run_gives_the_same_values_with_either_kernels(gradir, kernels):
+    gradir(f"run m.onnx --data d.npz -o y.npy --kernels {kernels}")
+    np.testing.assert_allclose(np.load("y.npy"), np.tanh(X @ W1) @ W2, atol=1e-5)
+
+
+@pytest.mark.parametrize("kernels", ["auto", "portable"])
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("file", ["m.onnx", "step.onnx"])
+def test_inspect_prints_the_plan(gradir, file, device, kernels):
+    gradir(f"train-step m.onnx -o step.onnx {TRAINING}")
+    out = gradir(f"inspect {file} --plan --device {device} --kernels {kernels} --size N=7").out
+    plan = gr.plan(gr.load(file), device=device, kernels=kernels, sizes={"N": 7})
+    summary, *launches = out.splitlines()
+    assert summary.startswith(f"Plan for {device} with {plan.kernels} kernels: {plan.launches} ")
+    assert summary.endswith(" at N=7")
+    assert launches and launches == str(plan).splitlines()[1:]
+
+
+def test_a_plan_names_the_sizes_that_it_assumed(gradir):
+    assert gradir("inspect m.onnx --plan").out.splitlines()[0].endswith(" at N=1")
+
+
+def test_flags_that_would_do_nothing_are_refused(gradir):
+    assert "only with --plan" in gradir.refuses("inspect m.onnx --kernels portable")
+    assert "only with --plan" in gradir.refuses("inspect m.onnx --device cuda")
+    assert "only with --inputs" in gradir.refuses("view m.onnx --kernels portable")
+    assert "--kernels" in gradir.refuses("optimize m.onnx -o o.onnx --kernels portable", status=2)
+    assert "invalid choice" in gradir.refuses("run m.onnx --kernels fast", status=2)
