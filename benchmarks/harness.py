@@ -107,7 +107,7 @@ def describe_machine(device: str, threads: int) -> str:
     processor = _kernel_field("/proc/cpuinfo", "model name") or platform.processor()
     names = ["onnxruntime-gpu", "onnxruntime", "torch", "jax"]
     packages = ", ".join(f"{name} {found}" for name in names if (found := installed_version(name)))
-    if (target := Target.parse(device)).is_cuda:
+    if (target := Target.parse(device)).kind == "cuda":
         device = f"{device} ({describe_gpu(target.index)[0]})"
     return f"{device}, {threads} threads of {processor} ({platform.machine()}); {packages}"
 

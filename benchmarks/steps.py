@@ -83,7 +83,7 @@ def list_entries(args: Namespace) -> Iterator[Entry]:
 
 def run_heats(entries: Sequence[Entry], args: Namespace) -> Iterator[dict[Entry, Result | str]]:
     """Each heat's results. An entry that found no memory beside others runs again, alone."""
-    if (target := Target.parse(args.device)).is_cuda:
+    if (target := Target.parse(args.device)).kind == "cuda":
         _, gpu_gib = harness.describe_gpu(target.index)
         waiting = deque(heats.by_contender(entries, _USABLE_GPU_SHARE * gpu_gib))
     else:

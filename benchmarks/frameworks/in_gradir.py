@@ -122,7 +122,7 @@ def prepare(job: Job) -> Step:
     step = training_step(job.workload, job.precision)
     session = gr.compile(step, device=job.device, threads=job.threads, **job.options)
     batches, target = job.batches, Target.parse(job.device)
-    if target.is_cuda and job.feeds == "device":
+    if target.kind == "cuda" and job.feeds == "device":
         upload = partial(
             ort.OrtValue.ortvalue_from_numpy, device_type="cuda", device_id=target.index
         )

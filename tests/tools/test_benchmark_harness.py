@@ -1,4 +1,6 @@
 import math
+import os
+import sys
 from functools import partial
 
 import pytest
@@ -77,6 +79,24 @@ def test_a_gpu_compiles_all_of_a_contenders_workloads_at_once_if_they_fit():
     assert sorted(str(entry) for heat in packed for entry in heat) == sorted(map(str, entries))
     assert all(sum(entry.gpu_gib for entry in heat) <= 66 for heat in packed)
     assert [len(heat) for heat in packed if heat[0].contender == "torch-compile"] == [10]
+
+
+def test_a_run_for_a_gpu_goes_by_contender_and_reports_a_failure_last(monkeypatch, capsys):
+    def run(heat, jobs, args):
+        ran.append((heat[0].contender, len(heat)))
+        return {entry: "Crash" if entry.contender == "portable" else result() for entry in heat}
+
+    ran = []
+    monkeypatch.setattr(heats, "run", run)
+    monkeypatch.setattr(harness, "describe_gpu", lambda index: ("Some card", 80))
+    monkeypatch.setattr(steps, "require_device", lambda device: device)
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setattr(sys, "argv", ["steps", "--device", "cuda", "--workloads", "mlp-small"])
+    with pytest.raises(SystemExit, match="portable on mlp-small in float16 failed: Crash"):
+        steps.main()
+    assert ran == [(k, 2) for k in ("gradir", "torch-channels-last", "torch-compile", "portable")]
+    out = capsys.readouterr().out
+    assert "cuda (Some card)" in out and out.count("1.00x") == 2
 
 
 def test_the_portable_path_is_no_peer(capsys):
