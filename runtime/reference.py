@@ -24,6 +24,7 @@ from gradir.ir import (
     transform,
 )
 from gradir.ir.leaves import placeholders
+from gradir.ir.types import is_float
 from gradir.onnx.opaque import RANDOM_OPS, Opaque
 from gradir.runtime.session import Session
 
@@ -102,9 +103,9 @@ def is_delegated(op: Op) -> bool:
 
 def _widened(value: Any) -> Any:
     match value:
-        case np.dtype() if value.kind == "f":
+        case np.dtype() if is_float(value):
             return FLOAT64
-        case np.ndarray() if value.dtype.kind == "f":
+        case np.ndarray() if is_float(value.dtype):
             return value.astype(FLOAT64)
         case TensorType():
             return value.with_dtype(_widened(value.dtype))

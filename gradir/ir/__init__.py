@@ -18,4 +18,14 @@ from gradir.ir.target import CPU, CUDA, Target
 from gradir.ir.tensor import Axes, Node, Tensor, TensorLike
 from gradir.ir.traits import INDEX_MAP, Trait
 from gradir.ir.traversal import upstream
-from gradir.ir.types import BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, Array, DType, TensorType
+from gradir.ir.types import (
+    BFLOAT16,
+    BOOL,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    INT64,
+    Array,
+    DType,
+    TensorType,
+)

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from gradir.ir.dims import Symbolic, names_in, substitute
 from gradir.ir.errors import FeedError, suggest
 from gradir.ir.tensor import Tensor
-from gradir.ir.types import Array, DType, TensorType
+from gradir.ir.types import Array, DType, TensorType, is_float, is_numeric
 
 
 def bind(
@@ -65,7 +65,7 @@ def conform(label: str, value: ArrayLike, wanted: TensorType) -> Array:
         array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise FeedError(f"{label} is not an array: {error}") from None
-    if array.dtype.kind not in "biuf":
+    if not is_numeric(array.dtype):
         raise FeedError(f"{label} must hold numbers, but holds {array.dtype}")
     if array.shape != wanted.shape:
         mismatch = f"{label} must be {wanted}, but has shape {array.shape}"
@@ -83,7 +83,7 @@ def _convert(label: str, array: Array, dtype: DType) -> Array:
     """Floats may be rounded to a narrower float. Every other change of a value is refused."""
     with np.errstate(all="ignore"):
         converted = array.astype(dtype)
-        if array.dtype.kind == dtype.kind == "f":
+        if is_float(array.dtype) and is_float(dtype):
             lost = np.isinf(converted) & np.isfinite(array)
         else:
             lost = (converted.astype(array.dtype) != array) | ((converted < 0) != (array < 0))

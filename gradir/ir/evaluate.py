@@ -13,7 +13,7 @@ from gradir.ir.binding import bind
 from gradir.ir.leaves import placeholder
 from gradir.ir.tensor import Node, Tensor
 from gradir.ir.traversal import upstream
-from gradir.ir.types import Array, type_of_array
+from gradir.ir.types import BFLOAT16, FLOAT32, Array, type_of_array
 
 if TYPE_CHECKING:
     from gradir.ir.graph import Graph
@@ -49,6 +49,8 @@ def evaluate_node(
     node: Node, operands: Sequence[Array], sizes: Mapping[str, int] | None = None
 ) -> list[Array]:
     op = node.op.with_sizes(sizes) if sizes else node.op
+    if not op.bodies:  # NumPy would round every partial sum to bfloat16
+        operands = [x.astype(FLOAT32) if x.dtype == BFLOAT16 else x for x in operands]
     with np.errstate(all="ignore"):
         result = op.evaluate(*operands)
         values = result if isinstance(result, tuple) else (result,)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
@@ -18,8 +19,28 @@ DType: TypeAlias = np.dtype[Any]
 BOOL: DType = np.dtype(np.bool_)
 INT64: DType = np.dtype(np.int64)
 FLOAT16: DType = np.dtype(np.float16)
+BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
+
+
+def kind_of(dtype: DType) -> str:
+    """NumPy's letter for the kind of type, such as "f". NumPy itself gives bfloat16 a "V"."""
+    return "f" if dtype == BFLOAT16 else dtype.kind
+
+
+def is_float(dtype: DType) -> bool:
+    return kind_of(dtype) == "f"
+
+
+def is_half(dtype: DType) -> bool:
+    """Whether it is a float of 16 bits: float16 or bfloat16."""
+    return dtype in (FLOAT16, BFLOAT16)
+
+
+def is_numeric(dtype: DType) -> bool:
+    """Whether it is a boolean, an integer or a float."""
+    return kind_of(dtype) in "biuf"
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +60,11 @@ class TensorType:
 
     @property
     def is_float(self) -> bool:
-        return self.dtype.kind == "f"
+        return is_float(self.dtype)
+
+    @property
+    def is_half(self) -> bool:
+        return is_half(self.dtype)
 
     @property
     def is_static(self) -> bool:
@@ -55,7 +80,8 @@ class TensorType:
         return self.with_shape(substitute(dim, sizes) for dim in self.shape)
 
     def __repr__(self) -> str:
-        element = "bool" if self.dtype == BOOL else f"{self.dtype.kind}{self.dtype.itemsize * 8}"
+        sized = f"{self.dtype.kind}{self.dtype.itemsize * 8}"
+        element = {BOOL: "bool", BFLOAT16: "bf16"}.get(self.dtype, sized)
         return f"{element}[{', '.join(map(str, self.shape))}]"
 
 
@@ -64,7 +90,7 @@ def as_dtype(dtype: DTypeLike) -> DType:
         result = np.dtype(dtype)
     except TypeError:
         raise DTypeError(f"{dtype!r} is not an element type") from None
-    if result.kind not in "biuf" or result.itemsize > 8:
+    if not is_numeric(result) or result.itemsize > 8:
         raise DTypeError(f"tensors hold booleans, integers or floats, not {result}")
     return result.newbyteorder("=")
 
@@ -85,7 +111,7 @@ def common_dtype(verb: str, *types: TensorType) -> DType:
 
 def require_kind(verb: str, operand: TensorType, kinds: str) -> None:
     """Check the element type against NumPy's kind letters, such as "iu" for integers."""
-    if operand.dtype.kind not in kinds:
+    if kind_of(operand.dtype) not in kinds:
         words = {"f": "float", "i": "integer", "u": "integer", "b": "boolean"}
         wanted = " or ".join(dict.fromkeys(words[kind] for kind in kinds))
         raise DTypeError(

@@ -1,15 +1,15 @@
-"""True float16 rounding on the CPU.
+"""True rounding to float16 and bfloat16 on the CPU.
 
 Given an op without a float16 kernel, onnxruntime computes it in float32 and then drops the casts
 between such ops, the graph's own too, so nothing underflows or overflows. It keeps the casts of a
-graph in which it found nothing to convert.
+graph in which it found nothing to convert. For bfloat16 it has no arithmetic at all.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from gradir.ir import FLOAT16, FLOAT32, Graph, Node, Tensor, rebuild, transform
+from gradir.ir import FLOAT32, Graph, Node, Tensor, rebuild, transform
 from gradir.ir.effects import Effect
 from gradir.onnx.opaque import Opaque
 from gradir.ops.activation import Relu
@@ -29,13 +29,13 @@ EXACT_OPS = (
 
 
 def round_explicitly(graph: Graph) -> Graph:
-    """`graph` with each float16 op computed in float32, and its result rounded by a cast."""
-    if not _has_float16(graph):
+    """`graph` with each op on halves computed in float32, and its result rounded by a cast."""
+    if not _has_halves(graph):
         return graph
     widened: dict[Tensor, Tensor] = {}
 
     def widen(x: Tensor) -> Tensor:
-        if x.dtype == FLOAT16 and x not in widened:
+        if x.type.is_half and x not in widened:
             widened[x] = x.astype(FLOAT32)
         return widened.get(x, x)
 
@@ -43,7 +43,7 @@ def round_explicitly(graph: Graph) -> Graph:
         op = node.op
         if op.bodies:
             return rebuild(node, operands, op.map_bodies(round_explicitly))
-        if isinstance(op, Effect | Opaque) or all(x.dtype != FLOAT16 for x in operands):
+        if isinstance(op, Effect | Opaque) or not any(x.type.is_half for x in operands):
             return None
         if isinstance(op, Cast):
             return [widen(operands[0]).astype(op.dtype)]
@@ -56,8 +56,8 @@ def round_explicitly(graph: Graph) -> Graph:
     return transform(graph, lower)
 
 
-def _has_float16(graph: Graph) -> bool:
+def _has_halves(graph: Graph) -> bool:
     return any(
-        any(y.dtype == FLOAT16 for y in node.outputs) or any(map(_has_float16, node.op.bodies))
+        any(y.type.is_half for y in node.outputs) or any(map(_has_halves, node.op.bodies))
         for node in graph.nodes
     )

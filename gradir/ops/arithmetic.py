@@ -21,6 +21,7 @@ from gradir.ir import (
     register_zero_gradient,
 )
 from gradir.ir.scalars import call, greater_of, lesser_of, library_function, select
+from gradir.ir.types import is_float
 from gradir.ops.creation import as_operands, scalar_value
 from gradir.ops.elementwise import CHEAP_ELEMENTWISE, EXACT_ELEMENTWISE, Elementwise, equal, where
 from gradir.ops.transcendental import log
@@ -73,7 +74,7 @@ class Div(Elementwise):
     verb = "divide"
 
     def evaluate(self, a: Array, b: Array) -> Array:
-        quotient: Array = a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+        quotient: Array = a / b if is_float(a.dtype) else (a - np.fmod(a, b)) // b
         return quotient
 
     def expression(self, a: Scalar, b: Scalar) -> Scalar:

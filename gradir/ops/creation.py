@@ -36,7 +36,7 @@ from gradir.ir import (
 from gradir.ir.dims import is_negative
 from gradir.ir.leaves import frozen_copy
 from gradir.ir.scalars import index_value
-from gradir.ir.types import as_dtype
+from gradir.ir.types import as_dtype, is_float, is_numeric
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ def parameter(name: str, value: ArrayLike, dtype: DTypeLike | None = None) -> Te
             hint=f"pass an array such as np.zeros({value}), or the list {list(value)}",
         )
     array = _as_array(value, FLOAT32 if dtype is None else as_dtype(dtype))
-    if array.dtype.kind != "f":
+    if not is_float(array.dtype):
         raise DTypeError(f"parameter {name!r} must be floating-point, not {array.dtype}")
     return Variable(_checked_name(name), array, trainable=True)()
 
@@ -162,16 +162,16 @@ def _as_array(value: object, dtype: DType | None) -> Array:
         array = np.asarray(value)
     except (ValueError, TypeError):
         array = np.asarray(None)
-    if array.dtype.kind not in "biuf":
+    if not is_numeric(array.dtype):
         raise DTypeError(
             f"cannot make a constant of {type(value).__name__} {value!r:.60}",
             hint="join tensors with gr.stack" if isinstance(value, list | tuple) else "",
         )
     if dtype is None:
-        dtype = FLOAT32 if array.dtype.kind == "f" else as_dtype(array.dtype)
+        dtype = FLOAT32 if is_float(array.dtype) else as_dtype(array.dtype)
     with np.errstate(all="ignore"):
         converted = array.astype(dtype, copy=False)
-    if dtype.kind != "f" and (changed := converted != array).any():
+    if not is_float(dtype) and (changed := converted != array).any():
         raise DTypeError(
             f"{array[changed].flat[0]} cannot be represented as {dtype}",
             hint="convert the tensor that it is combined with, using .astype()",

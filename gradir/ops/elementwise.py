@@ -28,7 +28,7 @@ from gradir.ir import (
     register_zero_gradient,
 )
 from gradir.ir.scalars import call, select
-from gradir.ir.types import as_dtype, broadcast_shapes, common_dtype, require_kind
+from gradir.ir.types import as_dtype, broadcast_shapes, common_dtype, is_float, require_kind
 from gradir.ops.creation import as_operands, as_tensor
 
 CHEAP_ELEMENTWISE = Trait.ELEMENTWISE | Trait.CHEAP
@@ -228,7 +228,7 @@ def stop_gradient(x: TensorLike) -> Tensor:
 def cast(x: TensorLike, dtype: DTypeLike) -> Tensor:
     """`x` with another element type."""
     element = as_dtype(dtype)
-    x = as_tensor(x, element if element.kind == "f" else None)
+    x = as_tensor(x, element if is_float(element) else None)
     return x if x.dtype == element else Cast(element)(x)
 
 

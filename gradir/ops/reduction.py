@@ -155,7 +155,7 @@ def mean(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """The mean over `axis`, or over everything. That of integers or booleans is float32."""
     x = as_tensor(x)
     count = product(x.shape[a] for a in normalize_axes(axis, x.ndim))
-    wide = x if x.type.is_float and x.dtype.itemsize > 2 else x.astype("float32")
+    wide = x if x.type.is_float and not x.type.is_half else x.astype("float32")
     result = sum(wide, axis, keepdims=keepdims) / count
     return result.astype(x.dtype) if x.type.is_float else result
 

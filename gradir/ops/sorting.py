@@ -21,7 +21,7 @@ from gradir.ir import (
     register_gradient,
 )
 from gradir.ir.dims import is_negative
-from gradir.ir.types import normalize_axis, require_kind
+from gradir.ir.types import is_float, normalize_axis, require_kind
 from gradir.ops.creation import as_tensor
 from gradir.ops.gather import ScatterAdd
 from gradir.ops.slicing import replace_at
@@ -43,7 +43,7 @@ class TopK(Op):
         return values, values.with_dtype(INT64)
 
     def evaluate(self, x: Array) -> tuple[Array, Array]:
-        descending = -x if x.dtype.kind == "f" else ~x  # the least integer has no negative
+        descending = -x if is_float(x.dtype) else ~x  # the least integer has no negative
         order = np.argsort(descending if self.largest else x, self.axis, kind="stable")
         indices = np.take(order, np.arange(int(self.k)), self.axis)
         return np.take_along_axis(x, indices, self.axis), indices

@@ -15,7 +15,7 @@ from gradir.ops.transcendental import exp, log, sqrt
 
 def wide_type(x: TensorType) -> TensorType:
     """`x` with an element type whose range and precision are enough for statistics."""
-    return x if x.is_float and x.dtype.itemsize > 2 else TensorType(FLOAT32, x.shape)
+    return x if x.is_float and not x.is_half else TensorType(FLOAT32, x.shape)
 
 
 def widened(x: Tensor) -> Tensor:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from gradir import ops
-from gradir.ir import FLOAT16, Tensor, rewrites
+from gradir.ir import Tensor, rewrites
 from gradir.ir.effects import Effect
+from gradir.ir.types import kind_of
 from gradir.ops.arithmetic import Add, Div, Mul, Neg, Pow, Sub
 from gradir.ops.creation import scalar_value
 from gradir.ops.elementwise import Cast, Identity, Not, Where
@@ -52,21 +53,18 @@ def absorb_negation(tensor: Tensor) -> Tensor | None:
 
 @rewrites(Mul)
 def merge_factors(tensor: Tensor) -> Tensor | None:
-    """Two constant factors are one. Float16 is left alone: there the order guards the range."""
+    """Two constant factors are one. Halves are left alone: the order guards float16's range."""
     match tensor:
         case Tensor(Mul(), [first, x]) if (
             scalar_value(first) is not None and scalar_value(x) is None
         ):
             return x * first
-        case Tensor(Mul(), [Tensor(Mul(), [x, first]), second]) if x.type.is_float:
+        case Tensor(Mul(), [Tensor(Mul(), [x, first]), second]) if (
+            x.type.is_float and not x.type.is_half
+        ):
             a, b = scalar_value(first), scalar_value(second)
             limits = np.finfo(x.dtype)
-            if (
-                a
-                and b
-                and x.dtype != FLOAT16
-                and float(limits.tiny) < abs(a * b) < float(limits.max)
-            ):
+            if a and b and float(limits.tiny) < abs(a * b) < float(limits.max):
                 return x * (first * second)
     return None
 
@@ -76,7 +74,9 @@ def merge_casts(tensor: Tensor) -> Tensor | None:
     """A cast that loses nothing can be skipped on the way to another."""
     (x,) = tensor.inputs
     match x:
-        case Tensor(Cast(wide), [first]) if first.dtype.kind == wide.kind and first.dtype <= wide:
+        case Tensor(Cast(wide), [first]) if (
+            kind_of(first.dtype) == kind_of(wide) and first.dtype <= wide
+        ):
             return first.astype(tensor.dtype)
     return x if x.dtype == tensor.dtype else None
 

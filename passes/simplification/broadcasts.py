@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gradir import ops
-from gradir.ir import FLOAT16, Tensor, product, rewrites
+from gradir.ir import Tensor, product, rewrites
 from gradir.ops.elementwise import Elementwise
 from gradir.ops.products import MatMul
 from gradir.ops.reduction import Sum
@@ -62,7 +62,7 @@ def reshape_before_broadcast(tensor: Tensor) -> Tensor | None:
 @rewrites(Sum)
 def count_repeats(tensor: Tensor) -> Tensor | None:
     match tensor:
-        case Tensor(Sum(axes) as total, [x]) if x.dtype != FLOAT16:  # the count could overflow
+        case Tensor(Sum(axes) as total, [x]) if not x.type.is_half:  # the count may not fit
             small = before_broadcast(x)
             repeats = product(x.shape[axis] for axis in axes if small.shape[axis] == 1)
             if small is not x and repeats != 0:

@@ -16,6 +16,7 @@ from gradir import ops
 from gradir.ir import Array, Constant, Dim, GraphError, Node, Symbolic, Tensor, upstream
 from gradir.ir.dims import max_dim, min_dim, never_negative
 from gradir.ir.evaluate import evaluate_node
+from gradir.ir.types import is_float, is_half
 from gradir.onnx import limits
 from gradir.onnx.importer.residues import tidy
 from gradir.ops import arithmetic, elementwise
@@ -113,7 +114,7 @@ def _evaluate(node: Node, operands: Sequence[Array]) -> Sequence[Array]:
     op = node.op
     try:
         if isinstance(op, DimValue) and isinstance(op.dim, Symbolic):
-            return [np.array(Ratio(op.dim) if op.dtype.kind == "f" else op.dim, object)]
+            return [np.array(Ratio(op.dim) if is_float(op.dtype) else op.dim, object)]
         if not any(operand.dtype == object for operand in operands):
             return evaluate_node(node, operands)
         is_sum = isinstance(op, Sum) and not node.outputs[0].type.is_float
@@ -141,7 +142,7 @@ def _element_rule(node: Node) -> Callable[..., Any]:
     if isinstance(op, elementwise.Identity):
         return lambda x: x
     if isinstance(op, elementwise.Cast):
-        if op.dtype.kind == "f" and op.dtype.itemsize > 2:
+        if is_float(op.dtype) and not is_half(op.dtype):
             return Ratio.of
         if op.dtype.kind == "i" and op.dtype.itemsize > 2:
             return lambda x: Ratio.of(x).truncated()

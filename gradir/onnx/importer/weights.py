@@ -11,6 +11,7 @@ import numpy as np
 from onnx import NodeProto
 
 from gradir.ir import Array
+from gradir.ir.types import is_float
 from gradir.onnx.importer.structure import all_nodes
 
 
@@ -82,7 +83,7 @@ def classify(
 
 
 def _kind(name: str, array: Array, uses: set[_Use], is_initializer: bool) -> Kind:
-    if array.dtype.kind != "f" or array.ndim == 0 or array.size == 0:
+    if not is_float(array.dtype) or array.ndim == 0 or array.size == 0:
         return Kind.CONSTANT
     if (
         not is_initializer
