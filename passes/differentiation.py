@@ -10,6 +10,7 @@ from gradir.autodiff.reverse import require_connected, require_differentiable, s
 from gradir.ir import Graph, GraphError, derived_from
 from gradir.ir.options import select_names
 from gradir.ops.statistics import widened
+from gradir.passes.attention import recognize_attention
 from gradir.passes.precision import LossScaleLike, backward, with_precision
 
 
@@ -41,7 +42,7 @@ def differentiate(
     weights = [ops.input(of + suffix, y.shape, y.dtype)] if cotangent else []
     require_differentiable([y, *map(graph.tensor, names)])
     require_connected(y, [*map(graph.tensor, names)])
-    graph = with_precision(graph, precision)
+    graph = with_precision(recognize_attention(graph, keep=[of, *names]), precision)
     with derived_from(y.origin):
         y, xs = graph.tensor(of).astype(y.dtype), [*map(graph.tensor, names)]
     found = backward(y, seed_for(y, *weights), xs, loss_scale, is_step=False)

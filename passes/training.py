@@ -11,6 +11,7 @@ from gradir.ir.errors import DisconnectedGradientError
 from gradir.ir.graph import require_graph
 from gradir.ir.options import select_names
 from gradir.optim import Optimizer
+from gradir.passes.attention import recognize_attention
 from gradir.passes.memory.modes import parse_memory
 from gradir.passes.precision import LossScaleLike, backward, with_precision
 from gradir.passes.simplification import simplify
@@ -44,7 +45,7 @@ def training_step(
     if not isinstance(optimizer, Optimizer):
         raise OptionError(f"{optimizer!r} is not an optimizer", hint="try optim.SGD(0.1)")
     names = _trained_names(graph, _scalar_loss(graph, loss), trainable, frozen)
-    graph = _merge_derivatives(graph, loss)
+    graph = recognize_attention(_merge_derivatives(graph, loss), keep=[loss])
     graph = with_precision(graph.replace(memory=parse_memory(memory)), precision)
     objective, parameters = graph.tensor(loss), [graph.parameters[name] for name in names]
     found = backward(objective, seed_for(objective), parameters, loss_scale, is_step=True)

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 import gradir as gr
 from gradir.onnx import Opaque
+from gradir.passes.attention import recognize_attention
 from tests.support.checks import assert_close
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -143,6 +144,9 @@ def test_gradients_match(name, dynamo, tmp_path):
     graph = gr.load(path)
     assert not any(isinstance(node.op, Opaque) for node in graph.nodes)
     assert graph.parameters.keys() == dict(model.named_parameters()).keys()
+    graph = recognize_attention(graph)
+    whole = [node.op.kind for node in graph.nodes].count("Attention")
+    assert whole == (2 if name == "transformer" else 0)
     (y,), xs = graph.outputs.values(), {**graph.inputs, **graph.parameters}
     weights = gr.sin(gr.arange(y.size).astype("float32")).reshape(y.shape)
     found = gr.gradients(y, xs.values(), weights)
