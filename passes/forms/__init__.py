@@ -9,7 +9,7 @@ from gradir.ir import Graph, Node, Tensor, derived_from, transform
 from gradir.passes.bodies import in_bodies
 from gradir.passes.forms.choice import Chooser
 from gradir.passes.forms.forms import DIRECT, Form
-from gradir.passes.forms.geometry import Geometry, parts_of
+from gradir.passes.forms.geometry import Geometry, parts_of, result_part
 from gradir.passes.report import note
 from gradir.passes.simplification import simplify
 
@@ -26,7 +26,8 @@ def choose_forms_by(graph: Graph, chooser: Chooser) -> Graph:
         name = choice.form.describe(trio.geometry)
         note(f"{trio.geometry}: {name}; {choice.reason}")
         if choice.form != DIRECT:
-            plan |= dict.fromkeys(trio.nodes, (choice.form, f"{name} #{number}"))
+            nodes = [node for node in trio.nodes if result_part(node) in choice.form.results]
+            plan |= dict.fromkeys(nodes, (choice.form, f"{name} #{number}"))
     return apply_forms(graph, plan) if plan else graph
 
 

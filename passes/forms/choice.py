@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import TypeAlias
 
-from gradir.ir import FLOAT32, Graph, Node, Tensor, product
+from gradir.ir import FLOAT32, DType, Graph, Node, Tensor, product
 from gradir.ops.convolution import Convolution
 from gradir.ops.shape import Transpose
 from gradir.passes.forms.cost import copy_cost, estimate, fixed_tensors
-from gradir.passes.forms.forms import DIRECT, Form, fast_forms
+from gradir.passes.forms.forms import DIRECT, Blocked, FilterProducts, Form, fast_forms
 from gradir.passes.forms.geometry import Geometry, Part, images_of, parts_of, result_part
 from gradir.passes.forms.problem import Problem
 from gradir.passes.layout.transposes import permutable_regions
@@ -44,6 +44,14 @@ class Trio:
             return self.problem
         return replace(self.problem, geometry=geometry.blocked(geometry.blocking))
 
+    def problem_for(self, form: Form) -> Problem:
+        return self.problem if form.takes_dilation else self.fast_problem
+
+    @property
+    def is_empty(self) -> bool:
+        geometry = self.problem.geometry
+        return not product(geometry.shape(Part.INPUT)) * geometry.filters
+
     @property
     def images(self) -> list[tuple[Part, Tensor]]:
         return list(dict.fromkeys(pair for node in self.nodes for pair in images_of(node).items()))
@@ -68,7 +76,7 @@ class Chooser:
         kept: list[Node] = []
         wanted = set(dilated)
         for trio, choice in self.choose(graph, blocking=True).items():
-            if trio.nodes[0] in wanted and choice.form == DIRECT:
+            if trio.nodes[0] in wanted and choice.form.takes_dilation:
                 note(f"left dilated: the {trio.geometry}, because {choice.reason}")
             elif trio.nodes[0] in wanted:
                 kept += trio.nodes
@@ -78,17 +86,31 @@ class Chooser:
         """With `blocking`, dilated convolutions are judged as if in space-to-batch form."""
         choices, costs = {}, {}
         for trio in _find_trios(graph):
-            if obstacle := self._obstacle(trio, blocking):
+            obstacle, others = self._obstacle(trio, blocking), self._gpu_forms(trio, blocking)
+            pixel_major_costs = {} if obstacle else self._costs(trio)
+            if others and self._timer:
+                timed = {f: self._timer(trio.problem_for(f).probe(f)) for f in [DIRECT, *others]}
+                # The modelled cost of changing layouts would only blur a contest among these.
+                every = timed | pixel_major_costs
+                costs[trio] = every if _cheapest(every).is_pixel_major else timed
+            elif others and max(trio.geometry.window.kernel) == 1:
+                choices[trio] = Choice(FilterProducts(), "a Conv would have an image-sized kernel")
+            elif obstacle:
                 choices[trio] = Choice(DIRECT, obstacle)
             else:
-                costs[trio] = self._costs(trio)
-        promising = {trio for trio, table in costs.items() if _cheapest(table) != DIRECT}
-        shared = _shared_images(graph, list(costs), promising)
+                costs[trio] = pixel_major_costs
+        favourites = {trio: _cheapest(table) for trio, table in costs.items()}
+        pixel_major = {trio for trio, form in favourites.items() if form.is_pixel_major}
+        blocked = {trio for trio, form in favourites.items() if isinstance(form, Blocked)}
+        shared = _shared_images(graph, list(costs), pixel_major)
+        shared_blocks = _shared_images(graph, list(costs), blocked) if blocked else set()
         for trio, table in costs.items():
-            fastest = min((form for form in table if form != DIRECT), key=table.__getitem__)
-            speed = table[fastest] / _modelled_cost(trio.fast_problem, fastest)  # of this device
+            speed = _relative_speed(trio, table)
             totals = {
-                form: table[form] + speed * _border_cost(trio, form, shared) for form in table
+                form: cost
+                + speed * _border_cost(trio, form, shared)
+                + self._blocking_cost(trio, form, shared_blocks)
+                for form, cost in table.items()
             }
             best = min(cost for form, cost in totals.items() if form != DIRECT)
             basis = "measured" if self._timer else "estimated"
@@ -96,8 +118,20 @@ class Chooser:
             choices[trio] = Choice(_cheapest(totals), reason)
         return choices
 
+    def _gpu_forms(self, trio: Trio, blocking: bool) -> list[Form]:
+        """The channels-first candidates, which gain only where Conv is cuDNN's."""
+        geometry = trio.geometry
+        if self._has_cost_model or self._only_direct or trio.is_empty:
+            return []
+        has_products = Part.FILTER in trio.problem.results and geometry.groups == 1
+        forms: list[Form] = [FilterProducts()] if has_products else []
+        if blocking and geometry.window.is_dilated and not geometry.blocking_obstacle:
+            forms += [Blocked(form) for form in (DIRECT, *forms)]
+        return forms
+
     def _obstacle(self, trio: Trio, blocking: bool) -> str | None:
-        geometry, dtype = trio.geometry, trio.nodes[0].outputs[0].dtype
+        """Why no pixel-major form is considered, or None."""
+        geometry, dtype = trio.geometry, trio.problem.dtype
         if self._only_direct:
             return "only the direct form is allowed"
         if not (self._has_cost_model or self._timer):
@@ -110,11 +144,10 @@ class Chooser:
             return "its padding is known only at run time"
         if geometry.window.is_dilated and (not blocking or geometry.blocking_obstacle):
             return "it is dilated"
-        if not product(trio.problem.geometry.shape(Part.INPUT)) * trio.problem.geometry.filters:
-            return "it is empty"
-        return None
+        return "it is empty" if trio.is_empty else None
 
     def _costs(self, trio: Trio) -> dict[Form, float]:
+        """Of the direct form and the pixel-major ones."""
         fast = trio.fast_problem
         costs = {form: _modelled_cost(fast, form) for form in fast_forms(fast.geometry)}
         if self._timer is None:
@@ -122,6 +155,21 @@ class Chooser:
         limit = min(costs.values()) * _WORTH_TIMING
         timed = {form: self._timer(fast.probe(form)) for form in costs if costs[form] <= limit}
         return {DIRECT: self._timer(trio.problem.probe(DIRECT)), **timed}
+
+    def _blocking_cost(self, trio: Trio, form: Form, shared: set[tuple[Trio, Tensor]]) -> float:
+        """To enter and leave space-to-batch form, unless a neighbour stays in it."""
+        if not (self._timer and isinstance(form, Blocked)):
+            return 0.0
+        parts = [part for part, x in trio.images if (trio, x) not in shared]
+        return sum(self._timer(trio.problem.blocking_probe(part)) for part in parts)
+
+
+def _relative_speed(trio: Trio, costs: Mapping[Form, float]) -> float:
+    """This device's seconds for one of the model's, or 0 if no candidate is pixel-major."""
+    fastest = min(
+        (form for form in costs if form.is_pixel_major), key=costs.__getitem__, default=None
+    )
+    return costs[fastest] / _modelled_cost(trio.fast_problem, fastest) if fastest else 0.0
 
 
 @lru_cache(maxsize=4096)
@@ -134,16 +182,16 @@ def _cheapest(costs: Mapping[Form, float]) -> Form:
 
 
 def _find_trios(graph: Graph) -> list[Trio]:
-    groups: dict[tuple[int, Geometry, str], list[Node]] = defaultdict(list)
+    groups: dict[tuple[int, Geometry, DType], list[Node]] = defaultdict(list)
     for node in graph.nodes:
         if isinstance(node.op, Convolution):
-            groups[node.origin.site, Geometry.of(node), node.outputs[0].dtype.name].append(node)
+            groups[node.origin.site, Geometry.of(node), node.outputs[0].dtype].append(node)
     sizes, fixed = TypicalSizes(graph), fixed_tensors(graph) if groups else set()
     trios = []
-    for (_, geometry, _), nodes in groups.items():
+    for (_, geometry, dtype), nodes in groups.items():
         results = tuple(part for part in Part if part in map(result_part, nodes))
         is_fixed = all(parts_of(node)[Part.FILTER] in fixed for node in nodes)
-        problem = Problem(geometry.map_dims(sizes.of), results, is_fixed)
+        problem = Problem(geometry.map_dims(sizes.of), results, is_fixed, dtype)
         trios.append(Trio(tuple(nodes), geometry, problem))
     return trios
 
@@ -151,7 +199,7 @@ def _find_trios(graph: Graph) -> list[Trio]:
 def _shared_images(
     graph: Graph, trios: Sequence[Trio], promising: set[Trio]
 ) -> set[tuple[Trio, Tensor]]:
-    """The images that are likely to be pixel-major anyway, for another convolution's sake."""
+    """The images that are likely to change their layout anyway, for another promising trio."""
     seeds = [x for trio in trios for _, x in trio.images]
     regions = permutable_regions(graph, seeds)
     region_of = {x: index for index, region in enumerate(regions) for x in region.tensors}

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from gradir import ops
 from gradir.ir import Composite, Graph, Node, Tensor, Variable, product, upstream
+from gradir.ir.leaves import placeholders
 from gradir.ops.convolution import Convolution
 from gradir.ops.gather import Take
 from gradir.ops.products import MatMul
@@ -68,7 +68,7 @@ def _node_cost(node: Node, fixed: set[Tensor]) -> float:
         case ClearRoundoff():
             return _pass_cost(node) + int(node.inputs[1].size) * _BROADCAST_ROW
         case Composite() as op:
-            operands = [ops.input(f"x{i}", x.shape, x.dtype) for i, x in enumerate(node.inputs)]
+            operands = placeholders(x.type for x in node.inputs)
             expansion = Graph({"result": op.expand(*operands)}, inputs=operands)
             return _total(upstream(expansion.results, stop=operands), fixed_tensors(expansion))
         case MatMul(flip_a, flip_b):

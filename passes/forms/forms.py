@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from gradir import ops
-from gradir.ir import Array, Tensor, product
+from gradir.ir import Array, Dim, Tensor, product
+from gradir.ir.dims import is_negative
 from gradir.ops.products import MatMul
 from gradir.ops.roundoff import ClearRoundoff
 from gradir.passes.forms.algorithms import is_winograd, joint_matrix
@@ -34,6 +35,10 @@ class Form:
     """ONNX's own Conv and ConvTranspose."""
 
     is_pixel_major: ClassVar[bool] = False
+    takes_dilation: ClassVar[bool] = True
+    """If not, a dilated convolution must be put into space-to-batch form first."""
+    results: ClassVar[tuple[Part, ...]] = tuple(Part)
+    """The ops of the trio that it has a way of its own for."""
 
     def build(self, geometry: Geometry, result: Part, known: Mapping[Part, Tensor]) -> Tensor:
         return geometry.apply(result, known)
@@ -50,6 +55,7 @@ class Tiled(Form):
     """A bilinear algorithm along each axis, around one product for each of its positions."""
 
     is_pixel_major: ClassVar[bool] = True
+    takes_dilation: ClassVar[bool] = False
     tile: int
 
     def build(self, geometry: Geometry, result: Part, known: Mapping[Part, Tensor]) -> Tensor:
@@ -104,6 +110,7 @@ class Unrolled(Form):
     """One product with all the input's patches side by side, which pays for few channels."""
 
     is_pixel_major: ClassVar[bool] = True
+    takes_dilation: ClassVar[bool] = False
 
     def build(self, geometry: Geometry, result: Part, known: Mapping[Part, Tensor]) -> Tensor:
         if result is Part.INPUT:  # adding up overlapping patches has no fast kernel
@@ -121,8 +128,58 @@ class Unrolled(Form):
         return "unrolled patches"
 
 
+@dataclass(frozen=True)
+class FilterProducts(Form):
+    """The filter gradient as the product of dy and the input's patches. The other ops stay direct.
+
+    ONNX has no op for that gradient, so its direct form is a Conv with a kernel as large as dy.
+    """
+
+    results: ClassVar[tuple[Part, ...]] = (Part.FILTER,)
+
+    def build(self, geometry: Geometry, result: Part, known: Mapping[Part, Tensor]) -> Tensor:
+        if result is not Part.FILTER:
+            return geometry.apply(result, known)
+        x, dy, window = known[Part.INPUT], known[Part.OUTPUT], geometry.window
+        batch, filters, pixels = geometry.batch, geometry.filters, product(geometry.output_size)
+        columns = geometry.channels * product(window.kernel)
+
+        def patches(images: Tensor, *shape: Dim) -> Tensor:
+            return (images if geometry.is_pointwise else Patches(window)(images)).reshape(shape)
+
+        multiply = MatMul(transpose_b=True)
+        if self._sums_by_image(geometry):
+            planes = x.reshape(batch * geometry.channels, *geometry.size, 1)
+            rows = dy.reshape(batch, filters, pixels)
+            dw = multiply(rows, patches(planes, batch, columns, pixels)).sum(0)
+        else:
+            rows = ops.moveaxis(dy, 0, -1).reshape(filters, pixels * batch)
+            dw = multiply(rows, patches(ops.moveaxis(x, 0, -1), columns, pixels * batch))
+        return dw.reshape(geometry.shape(Part.FILTER))
+
+    def describe(self, geometry: Geometry) -> str:
+        return "filter gradient by matrix products"
+
+    @staticmethod
+    def _sums_by_image(geometry: Geometry) -> bool:
+        """Whether a gradient for each image moves fewer bytes than transposing both operands."""
+        images = product(geometry.shape(Part.INPUT)[1:]) + product(geometry.shape(Part.OUTPUT)[1:])
+        return not is_negative(images - product(geometry.shape(Part.FILTER)))
+
+
+@dataclass(frozen=True)
+class Blocked(Form):
+    """A form that could take the dilation, as a candidate for space-to-batch all the same."""
+
+    takes_dilation: ClassVar[bool] = False
+    inner: Form
+
+    def build(self, geometry: Geometry, result: Part, known: Mapping[Part, Tensor]) -> Tensor:
+        return self.inner.build(geometry, result, known)
+
+
 def fast_forms(geometry: Geometry) -> Iterator[Form]:
-    """The forms, other than the direct one, that can compute this convolution."""
+    """The pixel-major forms that can compute this convolution."""
     window = geometry.window
     if geometry.groups > 1 or window.is_dilated or not geometry.has_fixed_start:
         return

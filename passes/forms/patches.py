@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from gradir import ops
 from gradir.ir import Composite, Tensor, TensorType, product
 from gradir.ops.gather import Take
-from gradir.ops.slicing import pad_or_crop
+from gradir.ops.slicing import Slice, pad_or_crop
 from gradir.ops.window import Window
 
 
@@ -28,11 +26,14 @@ class Patches(Composite):
         window = self.window
         padded = pad_or_crop(x, [(0, 0), *window.pads, (0, 0)])
         channels, *size, batch = padded.shape
+        shape, output_size = self.infer(x.type).shape, window.output_size(x.shape[1:-1])
+        if max(window.kernel) == 1:
+            cut = Slice((0,) * x.ndim, (channels, *output_size, batch), (1, *window.strides, 1))
+            return cut(padded).reshape(shape)
         # The flat position of each tap, and of each output pixel's first tap, in the padded image.
-        taps, corners = ops.constant(0), ops.constant(0)
-        for axis, outputs in enumerate(window.output_size(x.shape[1:-1])):
-            taps = taps[..., None] * size[axis] + np.arange(window.kernel[axis])
-            corners = corners[..., None] * size[axis] + ops.arange(outputs) * window.strides[axis]
+        positions, origin = ops.arange(product(size)).reshape(size), (0,) * window.ndim
+        taps = Slice(origin, window.kernel, window.dilations)(positions)
+        corners = Slice(origin, output_size, window.strides)(positions)
         cells = taps.reshape(-1, 1) + corners.reshape(-1)
         patches = Take(1)(padded.reshape(channels, product(size), batch), cells)
-        return patches.reshape(self.infer(x.type).shape)
+        return patches.reshape(shape)

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from gradir import ops
-from gradir.ir import Graph, Tensor, Variable
+from gradir.ir import BFLOAT16, FLOAT32, DType, Graph, Shape, Tensor, Variable
+from gradir.ops.blocking import Blocking, Reblock
 from gradir.passes.forms.forms import (
     Form,
     from_pixel_major,
@@ -25,6 +26,7 @@ class Problem:
     results: tuple[Part, ...]
     """Which ops of the trio the graph has."""
     has_fixed_filter: bool
+    dtype: DType = FLOAT32
 
     def probe(self, form: Form) -> Graph:
         """These ops in `form`, with the images in the layout that it likes."""
@@ -37,16 +39,32 @@ class Problem:
                 y = to_taps_first(y)
             elif form.is_pixel_major:
                 y = to_pixel_major(y)
-            outputs[f"new {result.value}"] = y
+            outputs[f"new {result.value}"] = y.astype(self._fed_type)
         return simplify(Graph(outputs))
+
+    def blocking_probe(self, part: Part) -> Graph:
+        """The conversion of one image of a dilated convolution into space-to-batch form."""
+        x, blocking = self._input(part, self.geometry.shape(part)), self.geometry.blocking(part)
+        plain, space = Blocking.plain(x.ndim - 2), tuple(range(2, x.ndim))
+        return Graph(
+            {"blocked": Reblock(plain, blocking, x.shape[2:], space, 0)(x).astype(self._fed_type)}
+        )
+
+    @property
+    def _fed_type(self) -> DType:
+        """onnxruntime takes no arrays of bfloat16."""
+        return FLOAT32 if self.dtype == BFLOAT16 else self.dtype
+
+    def _input(self, part: Part, shape: Shape) -> Tensor:
+        return ops.input(part.value, shape, self._fed_type).astype(self.dtype)
 
     def _operand(self, part: Part, form: Form) -> Tensor:
         first, second, *space = shape = self.geometry.shape(part)
         if part is not Part.FILTER:
             if form.is_pixel_major:
-                return from_pixel_major(ops.input(part.value, (*space, first, second)))
-            return ops.input(part.value, shape)
+                return from_pixel_major(self._input(part, (*space, first, second)))
+            return self._input(part, shape)
         if self.has_fixed_filter:
-            ones = np.broadcast_to(np.float32(1), tuple(map(int, shape)))
+            ones = np.broadcast_to(np.ones((), self.dtype), tuple(map(int, shape)))
             return Variable(part.value, ones, trainable=False)()
-        return from_taps_first(ops.input(part.value, (*space, second, first)))
+        return from_taps_first(self._input(part, (*space, second, first)))
