@@ -27,7 +27,7 @@ def differentiate(
     """`graph` with an output `<name><suffix>` for each tensor that `wrt` names. Globs are allowed.
 
     The sum of the tensor `of` is differentiated. With `cotangent`, an added input `<of><suffix>`
-    weights that sum. With `precision="float16"` the gradients are still float32, and unscaled.
+    weights that sum. At any `precision` the gradients are still float32, and unscaled.
     """
     y = graph.tensor(of)
     floats = [name for name, tensor in graph.named_tensors.items() if tensor.type.is_float]
@@ -54,7 +54,7 @@ def differentiate(
             stacklevel=2,
         )
     added = {
-        name + suffix: ops.zeros_like(widened(x)) if dx is None else dx
+        name + suffix: ops.zeros_like(widened(x)) if dx is None else widened(dx)
         for name, x, dx in zip(names, xs, found.gradients, strict=True)
     }
     return graph.replace(

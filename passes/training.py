@@ -36,8 +36,9 @@ def training_step(
     except those in `frozen`. Both take tensors, names or globs. The outputs are computed before
     the update.
 
-    `precision` is "float32" or "float16". `loss_scale` is "none", a number, "dynamic", "adaptive"
-    or an options object; by default a graph with float16 in it is scaled adaptively.
+    `precision` is "float32", "float16" or "bfloat16". `loss_scale` is "none", a number, "dynamic",
+    "adaptive" or an options object; by default only a graph with float16 in it is scaled, and
+    adaptively.
 
     `memory` says how the gradients get their activations: "store", "reversible", "checkpoint", or
     a budget such as "512MiB". It is carried out when the step is optimised, compiled or saved.

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from gradir.ir import Array, Graph
 from gradir.ir.graph import require_graph
+from gradir.onnx.export import refuse_bfloat16_interface
 from gradir.passes.backends import backend_for
 from gradir.passes.pipeline import Options, fix_sizes, optimize
 from gradir.passes.plan import Plan
@@ -36,6 +37,7 @@ class Session:
         **options: Any,
     ) -> None:
         require_graph(graph, "compiled")
+        refuse_bfloat16_interface(graph)
         self.settings = Settings(threads=threads, cuda=CudaOptions() if cuda is None else cuda)
         backend = backend_for(require_device(device))
         timer = DeviceTimer(backend, self.settings) if tune else None

@@ -38,6 +38,11 @@ def is_half(dtype: DType) -> bool:
     return dtype in (FLOAT16, BFLOAT16)
 
 
+def io_dtype(dtype: DType) -> DType:
+    """The type in which such values enter or leave a run. onnxruntime takes no bfloat16 arrays."""
+    return FLOAT32 if dtype == BFLOAT16 else dtype
+
+
 def is_numeric(dtype: DType) -> bool:
     """Whether it is a boolean, an integer or a float."""
     return kind_of(dtype) in "biuf"

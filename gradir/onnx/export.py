@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from onnx import ModelProto, helper, numpy_helper
 
-from gradir.ir import CPU, Check, Graph, GraphError, Node, Target
+from gradir.ir import BFLOAT16, CPU, Check, DTypeError, Graph, GraphError, Node, Target
 from gradir.ir.rewrite import bypass
 from gradir.onnx import conventions
 from gradir.onnx.half import round_explicitly
@@ -20,7 +20,7 @@ from gradir.onnx.writer import BridgeEntry, GraphWriter, Names, value_info
 class Export:
     model: ModelProto
     graph: Graph
-    """As it was written, which for float16 on the CPU is with more casts than it was given."""
+    """As it was written, which for halves on the CPU is with more casts than it was given."""
     sources: Mapping[str, Node]
     """For each ONNX node of the main graph, by name, the node that it is a part of."""
     check_outputs: Sequence[str]
@@ -39,6 +39,7 @@ def export(
     A model for a session has outputs for the graph's checks, and no origins. `entries` has the code
     for the kernels of a lowered graph, which has made its rounding explicit already.
     """
+    refuse_bfloat16_interface(graph)
     graph = graph if for_session else _without_checks(graph)
     if entries is None and not kernel_table(target).has_half_arithmetic:
         graph = round_explicitly(graph)
@@ -73,6 +74,19 @@ def export(
     if not for_session:
         _describe(model, graph, target, writer.sources)
     return Export(model, graph, sources, list(checks))
+
+
+def refuse_bfloat16_interface(graph: Graph) -> None:
+    """onnxruntime neither takes nor gives arrays of bfloat16."""
+    state = {name: graph.variables[name] for name in graph.updates}
+    for role, tensors in (("input", graph.inputs), ("output", graph.outputs), ("state", state)):
+        for name, tensor in tensors.items():
+            if tensor.dtype == BFLOAT16:
+                raise DTypeError(
+                    f"the {role} {name!r} is bfloat16, which only a graph's inner tensors may be",
+                    hint='make it float32, and convert with .astype() or precision="bfloat16"',
+                    origin=tensor.origin,
+                )
 
 
 def _without_checks(graph: Graph) -> Graph:

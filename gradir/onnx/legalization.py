@@ -9,18 +9,58 @@ from functools import partial
 import numpy as np
 from onnx import numpy_helper
 
-from gradir.ir import FLOAT16, FLOAT32, INT64, DType, Emitter, Node, Target, Tensor, TensorType
+from gradir.ir import (
+    BFLOAT16,
+    FLOAT16,
+    FLOAT32,
+    INT64,
+    DType,
+    Emitter,
+    Node,
+    Op,
+    Target,
+    Tensor,
+    TensorType,
+)
 from gradir.ir.dims import max_dim
-from gradir.ops.arithmetic import Maximum, Minimum, Mod, Pow
-from gradir.ops.elementwise import Predicate, Where
-from gradir.ops.gather import ScatterAdd
+from gradir.ir.effects import Effect
+from gradir.onnx.opaque import Opaque
+from gradir.ops.activation import Relu, Softmax
+from gradir.ops.arithmetic import Abs, Add, Div, Maximum, Minimum, Mod, Mul, Neg, Pow, Square, Sub
+from gradir.ops.blocking import Reblock
+from gradir.ops.elementwise import Cast, Identity, Predicate, StopGradient, Where
+from gradir.ops.fence import Fence
+from gradir.ops.gather import ScatterAdd, Take, TakeAlongAxis
+from gradir.ops.nonlinear import Gelu
+from gradir.ops.normalization import Normalization
 from gradir.ops.products import MatMul
 from gradir.ops.reduction import ArgMax, Reduction
-from gradir.ops.shape import zeros
-from gradir.ops.slicing import Pad, concatenate, replace_at, slice_axis
+from gradir.ops.shape import Broadcast, Reshape, Transpose, zeros
+from gradir.ops.slicing import Concat, Flip, Pad, Slice, concatenate, replace_at, slice_axis
+from gradir.ops.transcendental import Sigmoid, Tanh
 
 _NO_KERNEL_BELOW_32_BITS = Maximum | Minimum | Mod | Pow | Predicate | Pad | MatMul
 _NO_UNSIGNED_KERNEL = Reduction | ArgMax | Where
+_ANY_TYPE = (Cast, Identity, StopGradient, Reshape, Effect, Opaque)
+_BFLOAT16_ON_CUDA = (
+    *(Transpose, Broadcast, Slice, Pad, Flip, Concat, Reblock, Take, TakeAlongAxis, Where, Fence),
+    *(
+        Add,
+        Sub,
+        Mul,
+        Div,
+        Neg,
+        Abs,
+        Square,
+        Relu,
+        Sigmoid,
+        Tanh,
+        Gelu,
+        Softmax,
+        MatMul,
+        Normalization,
+    ),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,11 +69,15 @@ class KernelTable:
 
     has_half_arithmetic: bool
     pads_integers: bool
+    bfloat16_ops: tuple[type[Op], ...] = ()
+    """The ops that take bfloat16, both in opset 21's schemas and in the provider's kernels."""
 
 
 _TABLES = {
     "cpu": KernelTable(has_half_arithmetic=False, pads_integers=True),
-    "cuda": KernelTable(has_half_arithmetic=True, pads_integers=False),
+    "cuda": KernelTable(
+        has_half_arithmetic=True, pads_integers=False, bfloat16_ops=_BFLOAT16_ON_CUDA
+    ),
 }
 
 
@@ -47,8 +91,11 @@ def legalize(emit: Emitter, node: Node, operands: list[str], table: KernelTable)
         return tuple(_empty(emit, y.type) for y in node.outputs)
     if not table.pads_integers and isinstance(node.op, Pad) and node.inputs[0].dtype.kind in "iu":
         return (emit.inline(partial(_pad_by_joining, node.op), *operands),)
+    if _lacks_bfloat16(node, table):
+        return emit.multi_inline(_computed_in(FLOAT32, BFLOAT16, node), *operands)
     if wide := _wider_type(node, table):
-        return (emit.inline(_computed_in(wide, node), *operands),)
+        narrow = node.inputs[0 if isinstance(node.op, ScatterAdd) else -1].dtype
+        return emit.multi_inline(_computed_in(wide, narrow, node), *operands)
     result = node.op.to_onnx(emit, *operands)
     return (result,) if isinstance(result, str) else tuple(result)
 
@@ -71,6 +118,11 @@ def _pad_by_joining(op: Pad, x: Tensor) -> Tensor:
     return x
 
 
+def _lacks_bfloat16(node: Node, table: KernelTable) -> bool:
+    is_native = bool(node.op.bodies) or isinstance(node.op, _ANY_TYPE + table.bfloat16_ops)
+    return not is_native and any(x.dtype == BFLOAT16 for x in node.inputs)
+
+
 def _wider_type(node: Node, table: KernelTable) -> DType | None:
     """The element type to compute in, if there is no kernel for the operands' own."""
     if isinstance(node.op, ScatterAdd):
@@ -85,11 +137,9 @@ def _wider_type(node: Node, table: KernelTable) -> DType | None:
     return INT64 if fits and isinstance(node.op, _NO_UNSIGNED_KERNEL) else None
 
 
-def _computed_in(wide: DType, node: Node) -> Callable[..., Tensor]:
-    narrow = node.inputs[0 if isinstance(node.op, ScatterAdd) else -1].dtype
-
-    def build(*operands: Tensor) -> Tensor:
-        widened = [x.astype(wide) if x.dtype == narrow else x for x in operands]
-        return node.op(*widened).astype(node.outputs[0].dtype)
+def _computed_in(wide: DType, narrow: DType, node: Node) -> Callable[..., list[Tensor]]:
+    def build(*operands: Tensor) -> list[Tensor]:
+        results = node.op.apply(*(x.astype(wide) if x.dtype == narrow else x for x in operands))
+        return [new.astype(old.dtype) for new, old in zip(results, node.outputs, strict=True)]
 
     return build

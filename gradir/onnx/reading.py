@@ -31,7 +31,9 @@ _OTHER_FORMATS = {
     b"<!doctype": "a web page",
     b"<html": "a web page",
 }
-_PLAIN_TYPES = "BOOL INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64 FLOAT16 FLOAT DOUBLE"
+_PLAIN_TYPES = (
+    "BOOL INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64 FLOAT16 BFLOAT16 FLOAT DOUBLE"
+)
 _DTYPES: dict[int, DType] = {
     code: helper.tensor_dtype_to_np_dtype(code)
     for code in map(TensorProto.DataType.Value, _PLAIN_TYPES.split())
@@ -86,7 +88,7 @@ def element_type(code: int, label: str) -> DType:
         name = TensorProto.DataType.Name(code).lower() if known else f"number {code}"
         raise FileError(
             f"{label} has the element type {name}, which gradir does not support",
-            hint="tensors hold booleans, integers of 8 to 64 bits, or float16, float32 or float64",
+            hint="tensors hold booleans, integers of 8 to 64 bits, or floats of 16 to 64 bits",
         )
     return _DTYPES[code]
 

@@ -7,12 +7,14 @@ from pathlib import Path
 import safetensors.numpy
 
 from gradir.files import PathLike, write_atomically
-from gradir.ir import CPU, Graph, Target
+from gradir.ir import BFLOAT16, CPU, DTypeError, Graph, Target
 from gradir.ir.errors import FileError
+from gradir.ir.traversal import nested_nodes
 from gradir.onnx import conventions
 from gradir.onnx.declarations import Declarations
 from gradir.onnx.export import export
 from gradir.onnx.serializing import serialize
+from gradir.ops.convolution import Convolution
 
 
 def save(
@@ -22,12 +24,24 @@ def save(
     path = Path(path)
     if not path.name or path == conventions.state_path(path):
         raise FileError(f"cannot write a model to {path}", hint="name it like model.onnx")
+    _refuse_bfloat16_convolutions(graph)
+    model = export(graph, target).model
     contents = {}
     if graph.updates:
         state = {name: graph.state[name] for name in graph.updates}
         metadata = {conventions.FORMAT_KEY: str(conventions.FORMAT_VERSION)}
         contents[conventions.state_path(path)] = safetensors.numpy.save(state, metadata)
-    model = export(graph, target).model
     if declarations:
         declarations.add_to(model)
     write_atomically(contents | serialize(model, path))
+
+
+def _refuse_bfloat16_convolutions(graph: Graph) -> None:
+    """Between casts they would be slower than in float32, which nobody would want in a file."""
+    for node in nested_nodes(graph.nodes):
+        if isinstance(node.op, Convolution) and node.outputs[0].dtype == BFLOAT16:
+            raise DTypeError(
+                f"cannot save a bfloat16 convolution: ONNX has none at opset {conventions.OPSET}",
+                hint='save it with precision="float16", or run it in a session',
+                origin=node.origin,
+            )

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from gradir import ops
-from gradir.ir import BFLOAT16, FLOAT32, DType, Graph, Shape, Tensor, Variable
+from gradir.ir import FLOAT32, DType, Graph, Shape, Tensor, Variable
+from gradir.ir.types import io_dtype
 from gradir.ops.blocking import Blocking, Reblock
 from gradir.passes.forms.forms import (
     Form,
@@ -39,7 +40,7 @@ class Problem:
                 y = to_taps_first(y)
             elif form.is_pixel_major:
                 y = to_pixel_major(y)
-            outputs[f"new {result.value}"] = y.astype(self._fed_type)
+            outputs[f"new {result.value}"] = y.astype(io_dtype(self.dtype))
         return simplify(Graph(outputs))
 
     def blocking_probe(self, part: Part) -> Graph:
@@ -47,16 +48,15 @@ class Problem:
         x, blocking = self._input(part, self.geometry.shape(part)), self.geometry.blocking(part)
         plain, space = Blocking.plain(x.ndim - 2), tuple(range(2, x.ndim))
         return Graph(
-            {"blocked": Reblock(plain, blocking, x.shape[2:], space, 0)(x).astype(self._fed_type)}
+            {
+                "blocked": Reblock(plain, blocking, x.shape[2:], space, 0)(x).astype(
+                    io_dtype(self.dtype)
+                )
+            }
         )
 
-    @property
-    def _fed_type(self) -> DType:
-        """onnxruntime takes no arrays of bfloat16."""
-        return FLOAT32 if self.dtype == BFLOAT16 else self.dtype
-
     def _input(self, part: Part, shape: Shape) -> Tensor:
-        return ops.input(part.value, shape, self._fed_type).astype(self.dtype)
+        return ops.input(part.value, shape, io_dtype(self.dtype)).astype(self.dtype)
 
     def _operand(self, part: Part, form: Form) -> Tensor:
         first, second, *space = shape = self.geometry.shape(part)

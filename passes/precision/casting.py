@@ -1,4 +1,4 @@
-"""The precision pass: it puts casts around the nodes that compute in float16."""
+"""The precision pass: it puts casts around the nodes that compute in a half type."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from gradir import ops
 from gradir.ir import (
+    BFLOAT16,
     FLOAT16,
     DType,
     Graph,
@@ -18,20 +19,26 @@ from gradir.ir import (
 )
 from gradir.ir.errors import suggest
 from gradir.ops.elementwise import Elementwise
-from gradir.passes.precision.policy import float16_nodes, float_operands, scope_matches
+from gradir.passes.precision.policy import float_operands, half_nodes, scope_matches
 
-PRECISIONS = ("float32", "float16")
+_HALVES = {"float16": FLOAT16, "bfloat16": BFLOAT16}
+PRECISIONS = ("float32", *_HALVES)
 
 
-def mixed_precision(graph: Graph, *, keep_float32: str | Iterable[str] = ()) -> Graph:
-    """`graph` with its products, and the activations between them, computed in float16.
+def mixed_precision(
+    graph: Graph, *, precision: str = "float16", keep_float32: str | Iterable[str] = ()
+) -> Graph:
+    """`graph` with its products, and the activations between them, computed in a half type.
 
-    Inputs and outputs keep their types, and parameters are float32, so that small updates are not
-    lost. `keep_float32` names scopes to leave as they are, as globs.
+    `precision` is "float16" or "bfloat16". Inputs and outputs keep their types, and parameters are
+    float32, so that small updates are not lost. `keep_float32` names scopes to leave as they are,
+    as globs.
     """
+    require_choice("precision", precision, tuple(_HALVES))
+    half = _HALVES[precision]
     exempt = [keep_float32] if isinstance(keep_float32, str) else list(keep_float32)
     require_scopes(exempt, graph.nodes)
-    chosen = float16_nodes(graph, lambda node: scope_matches(node.origin.scope, exempt))
+    chosen = half_nodes(graph, lambda node: scope_matches(node.origin.scope, exempt))
     results = set(graph.results)
     new: dict[Tensor, Tensor] = {}
     casts: dict[Tensor, Tensor] = {}
@@ -49,8 +56,8 @@ def mixed_precision(graph: Graph, *, keep_float32: str | Iterable[str] = ()) -> 
         x, shape = new[old], node.outputs[0].shape
         if isinstance(node.op, Elementwise) and x.shape != shape:
             # The gradient of a broadcast is a long sum. Simplification undoes this detour.
-            return ops.broadcast_to(converted(x, old.dtype), shape).astype(FLOAT16)
-        return converted(x, FLOAT16)
+            return ops.broadcast_to(converted(x, old.dtype), shape).astype(half)
+        return converted(x, half)
 
     masters = _master_weights(graph)
     for node in graph.nodes:
@@ -71,14 +78,14 @@ def mixed_precision(graph: Graph, *, keep_float32: str | Iterable[str] = ()) -> 
 
 def with_precision(graph: Graph, precision: str) -> Graph:
     require_choice("precision", precision, PRECISIONS)
-    return mixed_precision(graph) if precision == "float16" else graph
+    return mixed_precision(graph, precision=precision) if precision in _HALVES else graph
 
 
 def _master_weights(graph: Graph) -> dict[Tensor, Tensor]:
-    """A float32 parameter for each float16 one."""
+    """A float32 parameter for each one of a half type."""
     masters = {}
     for name, w in graph.parameters.items():
-        if w.dtype == FLOAT16 and name not in graph.updates:
+        if w.type.is_half and name not in graph.updates:
             with derived_from(w.origin):
                 masters[w] = ops.parameter(name, graph.state[name])
     return masters

@@ -1,4 +1,4 @@
-"""Decides which nodes compute in float16.
+"""Decides which nodes compute in a half type. The choice is the same for both.
 
 Products do, and so does what lies between two of them and is safe there. A norm there reads and
 writes halves, with float32 inside. That leaves sums, a residual stream that only norms read,
@@ -32,7 +32,7 @@ FLOAT16_TINY, FLOAT16_MAX = 2.0**-14, 65504.0
 _LARGEST_FACTOR = 4.0  # a gradient's scale leaves room for this much growth
 
 
-def float16_nodes(graph: Graph, is_exempt: Callable[[Node], bool]) -> set[Node]:
+def half_nodes(graph: Graph, is_exempt: Callable[[Node], bool]) -> set[Node]:
     after_product: set[Node] = set()
     able: set[Node] = set()
     streams = _residual_streams(graph)

@@ -23,6 +23,12 @@ _OPS_BY_TYPES = {
     "float int32 int64": ("Neg Pow ReduceMax ReduceMin ReduceSum Tile TopK Where"),
     "float bool": ("Pad"),
     "float32 float64 int32 int64": ("Range"),
+    "bfloat16": (
+        "Abs Add ArgMax ArgMin Cast Concat ConstantOfShape Div Erf Exp Expand Gather "
+        "GatherElements Gelu Gemm Identity If IsInf IsNaN LayerNormalization Loop MatMul Max Min "
+        "Mod Mul Neg Pad Pow ReduceMean ReduceSum Relu Reshape Scan ScatterElements Shape Sigmoid "
+        "Sign Slice Softmax Split Sqrt Squeeze Sub Sum Tanh Tile Transpose Unsqueeze Where"
+    ),
     "float int32": ("ReduceMean ReduceProd Resize"),
 }
 KERNELS = {

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import gradir as gr
+from gradir.ir.types import io_dtype
 from tests.support.checks import with_gradients
 
 SIZES = ({"n": 1, "h": 6, "w": 5}, {"n": 3, "h": 7, "w": 8})
@@ -79,6 +80,31 @@ def value_graph(row):
     """The row's result and first derivatives in float32."""
     graph = row_graph(row, "float32", np.random.default_rng(0))
     return graph.replace(outputs={k: v for k, v in graph.outputs.items() if k != "objective"})
+
+
+def bfloat16_rows():
+    """All but those that keep state, or combine an operand with a result that stays float32."""
+    mixed = {
+        "assign",
+        "attention with a bias and its log-sum-exp",
+        "batch_norm with its statistics",
+        "batch_norm's gradient",
+        "fused_batch_norm",
+        "regression losses",
+    }
+    return [row for row in all_rows() if row.name not in mixed]
+
+
+def in_bfloat16(row):
+    """The row's result and first derivatives, computed in bfloat16 between float32 ends."""
+    inputs = row.inputs("float32")
+    pairs = zip(inputs, row.operands, strict=True)
+    y = row.build(*(x if operand.dtype else x.astype("bfloat16") for x, operand in pairs))
+    floats = [x for x in inputs if x.type.is_float]
+    if not (floats and y.type.is_float):
+        return gr.Graph({"y": y.astype(io_dtype(y.dtype))}, inputs=inputs)
+    outputs = with_gradients(y.astype("float32"), floats, np.random.default_rng(0)).outputs
+    return gr.Graph({k: v for k, v in outputs.items() if k != "objective"}, inputs=inputs)
 
 
 def each_row(test):

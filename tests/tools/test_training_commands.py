@@ -111,7 +111,9 @@ def test_the_state_file_replaces_only_an_earlier_one(gradir):
     assert "gradir did not write" in gradir.refuses(f"{STEP} --loss mse {SGD}")
 
 
-@pytest.mark.parametrize("flags", ["", "--accumulate 3", "--precision float16"])
+@pytest.mark.parametrize(
+    "flags", ["", "--accumulate 3", "--precision float16", "--precision bfloat16"]
+)
 def test_train_writes_tuned_weights_into_the_original_interface(gradir, flags):
     save_mlp("m.onnx", "Softmax")
     result = gradir(f"{TRAIN} -o t.onnx --epochs 10 --validation d.npz {flags}")

@@ -94,7 +94,7 @@ def require_defaults(args: Namespace, names: Iterable[str], *, unless: str) -> N
 
 
 def add_precision(parser: ArgumentParser) -> None:
-    help = "float16 computes in half precision and keeps float32 weights (default: float32)"
+    help = "the half types compute in 16 bits and keep float32 weights (default: float32)"
     parser.add_argument("--precision", choices=PRECISIONS, default="float32", help=help)
     parser.add_argument(
         "--loss-scale",

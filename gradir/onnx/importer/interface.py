@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import safetensors
-from onnx import ModelProto, ValueInfoProto
+from onnx import ModelProto, TensorProto, ValueInfoProto
 
 from gradir.ir import Array, Dim, TensorType, as_dim
 from gradir.ir.binding import conform
@@ -28,6 +28,8 @@ def input_type(info: ValueInfoProto) -> TensorType:
     tensor_type = info.type.tensor_type
     if not tensor_type.HasField("shape") or len(tensor_type.shape.dim) > limits.MAX_RANK:
         raise FileError(f"{label} has no known rank", hint="declare its shape; sizes may be names")
+    if tensor_type.elem_type == TensorProto.BFLOAT16:
+        raise FileError(f"{label} has the element type bfloat16, which only inner tensors may have")
     shape: list[Dim] = []
     for axis, dim in enumerate(tensor_type.shape.dim):
         if dim.HasField("dim_value") and dim.dim_value >= 0:
