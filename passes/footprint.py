@@ -7,17 +7,13 @@ from functools import cache, partial
 from itertools import accumulate
 from typing import TypeAlias
 
-from gradir.ir import Composite, Graph, Op, Tensor, TensorType
+from gradir.ir import Composite, Graph, Op, Tensor, TensorType, Trait
 from gradir.ir.dims import substitute
-from gradir.ir.effects import Effect
 from gradir.ir.graph import body_graph
 from gradir.ir.leaves import placeholders
-from gradir.ops.elementwise import Identity, StopGradient
-from gradir.ops.shape import Reshape
 from gradir.passes.typical import TypicalSizes
 
 ByteSize: TypeAlias = Callable[[Tensor], int]
-_VIEWS = (Effect, Identity, Reshape, StopGradient)
 
 
 def byte_sizes(graph: Graph, sizes: Mapping[str, int] | None = None) -> ByteSize:
@@ -55,7 +51,7 @@ def _live_bytes(graph: Graph, size: ByteSize) -> list[int]:
     for position, node in enumerate(graph.nodes):
         last_read.update((buffers[operand], position) for operand in node.inputs)
         for result in node.outputs:
-            buffers[result] = buffers[node.inputs[0]] if isinstance(node.op, _VIEWS) else result
+            buffers[result] = buffers[node.inputs[0]] if Trait.VIEW in node.op.traits else result
             if buffers[result] is result and node.inputs:
                 born[result] = last_read[result] = position
     last_read.update((buffers[result], len(graph.nodes) - 1) for result in graph.results)

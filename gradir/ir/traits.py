@@ -21,6 +21,16 @@ class Trait(Flag):
     """It only moves or selects values, so its results need no rounding."""
     ORDERS = auto()
     """It holds its readers back until its other operands exist."""
+    CONTRACTS = auto()
+    """It sums products of its operands, as a matrix product does, and so gains most from halves."""
+    NORMALIZES = auto()
+    """It standardises its first operand, which may be halves, by statistics that are wider."""
+    BOUNDED = auto()
+    """Neither its result nor its gradient outgrows the operand's by much, so halves hold both."""
+    SELECTS = auto()
+    """Each element of the first result is one of the first operand's, picked by its value."""
+    FINITE_AT_ZERO = auto()
+    """An operand that is exactly 0 gives no infinity and no NaN."""
 
 
 INDEX_MAP = Trait.MOVES_DATA | Trait.CHEAP | Trait.EXACT

@@ -9,23 +9,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from gradir.ir import FLOAT32, Graph, Node, Tensor, rebuild, transform
+from gradir.ir import FLOAT32, Graph, Node, Tensor, Trait, rebuild, transform
 from gradir.ir.effects import Effect
 from gradir.onnx.opaque import Opaque
-from gradir.ops.activation import Relu
-from gradir.ops.arithmetic import Abs, Maximum, Minimum, Neg
-from gradir.ops.blocking import Reblock
-from gradir.ops.elementwise import Cast, Identity, StopGradient, Where
-from gradir.ops.gather import Take, TakeAlongAxis
-from gradir.ops.pooling import MaxPool, Upsample
-from gradir.ops.shape import Broadcast, Reshape, Transpose
-from gradir.ops.slicing import Concat, Flip, Pad, Slice
-
-EXACT_OPS = (
-    *(Reshape, Transpose, Broadcast, Slice, Pad, Flip, Concat, Reblock, Take, TakeAlongAxis),
-    *(Identity, StopGradient, Where, Maximum, Minimum, Relu, Abs, Neg, MaxPool, Upsample),
-)
-"""Ops that only move or select values, so that their results need no rounding."""
+from gradir.ops.elementwise import Cast
 
 
 def round_explicitly(graph: Graph) -> Graph:
@@ -49,7 +36,7 @@ def round_explicitly(graph: Graph) -> Graph:
             return [widen(operands[0]).astype(op.dtype)]
         computed = op.apply(*map(widen, operands))
         results = [new.astype(old.dtype) for new, old in zip(computed, node.outputs, strict=True)]
-        if isinstance(op, EXACT_OPS):
+        if Trait.EXACT in op.traits:
             widened.update(zip(results, computed, strict=True))
         return results
 

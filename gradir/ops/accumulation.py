@@ -16,6 +16,7 @@ from gradir.ir import (
     Tensor,
     TensorLike,
     TensorType,
+    Trait,
     register_gradient,
 )
 from gradir.ir.types import normalize_axes, normalize_axis, require_kind
@@ -28,6 +29,7 @@ from gradir.ops.slicing import concatenate, split_by_sizes
 
 @dataclass(frozen=True)
 class CumSum(Op):
+    traits = Trait.FINITE_AT_ZERO
     axis: int
     exclusive: bool
     reverse: bool
@@ -57,6 +59,7 @@ def _cumsum_gradient(op: CumSum, g: Tensor, y: Tensor, x: Tensor) -> tuple[Tenso
 class Prod(Reduction):
     """Serves sizes that are not known yet. Others are multiplied out pairwise."""
 
+    traits = Trait.FINITE_AT_ZERO
     function = np.prod
 
 

@@ -14,12 +14,14 @@ from gradir.ir import (
     Scalar,
     Tensor,
     TensorType,
+    Trait,
     register_gradient,
     register_zero_gradient,
 )
 from gradir.ir.scalars import greater_of
 from gradir.ir.types import require_kind
-from gradir.ops.elementwise import CHEAP_ELEMENTWISE, EXACT_ELEMENTWISE, Elementwise, where
+from gradir.ops.creation import constant
+from gradir.ops.elementwise import CHEAP_ELEMENTWISE, EXACT_ELEMENTWISE, Elementwise, Where
 from gradir.ops.transcendental import exp
 
 
@@ -35,10 +37,16 @@ class Relu(Elementwise):
         return result
 
 
+class ReluGradient(Where):
+    """ReLU's gradient, where(y > 0, g, 0). Unlike any other selection, it may become a product."""
+
+    onnx_name = "Where"
+
+
 @register_gradient(Relu, linear=True)
 def _relu_gradient(op: Relu, g: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]:
     # Testing y lets x be freed, and selecting keeps the infinite slope of sqrt(relu(x)) out.
-    return (where(y > 0, g, 0),)
+    return (ReluGradient()(y > 0, g, constant(0, g.dtype)),)
 
 
 class Step(Elementwise):
@@ -67,6 +75,7 @@ register_zero_gradient(Step)
 class AlongAxis(Op):
     """A float function of each vector along `axis`, with a result of the same shape."""
 
+    traits = Trait.FINITE_AT_ZERO
     axis: int
 
     def infer(self, x: TensorType) -> TensorType:

@@ -17,6 +17,7 @@ from gradir.ir import (
     Tensor,
     TensorLike,
     TensorType,
+    Trait,
     register_gradient,
     register_zero_gradient,
 )
@@ -209,16 +210,19 @@ class Sign(Elementwise):
 
 
 class Floor(Elementwise):
+    traits = Trait.ELEMENTWISE | Trait.FINITE_AT_ZERO
     function, kinds = np.floor, "f"
     expression = library_function("floor")
 
 
 class Ceil(Elementwise):
+    traits = Trait.ELEMENTWISE | Trait.FINITE_AT_ZERO
     function, kinds = np.ceil, "f"
     expression = library_function("ceil")
 
 
 class Round(Elementwise):
+    traits = Trait.ELEMENTWISE | Trait.FINITE_AT_ZERO
     function, kinds = np.round, "f"
     expression = library_function("rint")
 

@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gradir.ir import Composite, ShapeError, Tensor, TensorType, register_gradient
+from gradir.ir import Composite, ShapeError, Tensor, TensorType, Trait, register_gradient
 from gradir.ir.types import broadcast_shapes, common_dtype, require_kind
 from gradir.ops.activation import Softmax
 from gradir.ops.creation import arange, constant
@@ -52,6 +52,8 @@ class Attention(AttentionOp):
 
     The second result is (..., queries, 1). A row whose scores are all -inf gives NaN.
     """
+
+    traits = Trait.CONTRACTS
 
     def infer(
         self, q: TensorType, k: TensorType, v: TensorType, *bias: TensorType

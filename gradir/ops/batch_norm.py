@@ -15,6 +15,7 @@ from gradir.ir import (
     ShapeError,
     Tensor,
     TensorType,
+    Trait,
     product,
     register_gradient,
 )
@@ -59,6 +60,8 @@ class OverBatch(Composite):
 
 class BatchNorm(OverBatch):
     """(x, gamma, beta) -> (y, mean, biased variance)."""
+
+    traits = Trait.NORMALIZES
 
     def infer(self, x: TensorType, gamma: TensorType, beta: TensorType) -> tuple[TensorType, ...]:
         statistic = self._statistic_type(x, gamma, beta)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from operator import and_
 
@@ -81,6 +81,8 @@ class Reblock(Composite):
     size: Shape
     axes: tuple[int, ...]
     batch_axis: int = 0
+    settled: bool = field(default=False, compare=False)
+    """Whether the optimiser chose this blocking, so that optimising again need not undo it."""
 
     @property
     def kind(self) -> str:

@@ -11,7 +11,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gradir.ir import Array, Emitter, Op, Shape, ShapeError, Tensor, TensorType, register_gradient
+from gradir.ir import (
+    Array,
+    Emitter,
+    Op,
+    Shape,
+    ShapeError,
+    Tensor,
+    TensorType,
+    Trait,
+    register_gradient,
+)
 from gradir.ir.types import common_dtype, require_kind
 from gradir.ops.shape import swapaxes
 from gradir.ops.slicing import Pad, Pads
@@ -22,6 +32,7 @@ from gradir.ops.window import PLANE_PADS, Window
 class Convolution(Op):
     """What the three ops share: the forward convolution's window and groups."""
 
+    traits = Trait.CONTRACTS
     window: Window
     groups: int
 

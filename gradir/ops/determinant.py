@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gradir.ir import Array, Emitter, Op, ShapeError, Tensor, TensorType, register_gradient
+from gradir.ir import Array, Emitter, Op, ShapeError, Tensor, TensorType, Trait, register_gradient
 from gradir.ir.types import require_kind
 from gradir.ops.creation import arange
 from gradir.ops.elementwise import where
@@ -18,6 +18,8 @@ from gradir.ops.shape import swapaxes
 @dataclass(frozen=True)
 class Det(Op):
     """Of each matrix in the last two axes."""
+
+    traits = Trait.FINITE_AT_ZERO
 
     def infer(self, x: TensorType) -> TensorType:
         require_kind("take the determinant of", x, "f")

@@ -31,7 +31,7 @@ from gradir.ir.scalars import call, select
 from gradir.ir.types import as_dtype, broadcast_shapes, common_dtype, is_float, require_kind
 from gradir.ops.creation import as_operands, as_tensor
 
-CHEAP_ELEMENTWISE = Trait.ELEMENTWISE | Trait.CHEAP
+CHEAP_ELEMENTWISE = Trait.ELEMENTWISE | Trait.CHEAP | Trait.FINITE_AT_ZERO
 EXACT_ELEMENTWISE = CHEAP_ELEMENTWISE | Trait.EXACT
 
 

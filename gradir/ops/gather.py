@@ -21,6 +21,7 @@ from gradir.ir import (
     Tensor,
     TensorLike,
     TensorType,
+    Trait,
     product,
     register_gradient,
 )
@@ -92,6 +93,7 @@ def _take_along_axis_gradient(
 class ScatterAdd(Op):
     """Zeros of length `size` along `axis`, to which each update is added at its index."""
 
+    traits = Trait.FINITE_AT_ZERO
     axis: int
     size: Dim
 

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from gradir.ir import FLOAT64, Array, Emitter, Scalar, Tensor, TensorLike
+from gradir.ir import FLOAT64, Array, Emitter, Scalar, Tensor, TensorLike, Trait
 from gradir.ir.evaluate import evaluate_function
 from gradir.ir.scalars import call, greater_of, select
 from gradir.ops.activation import Relu, Step
@@ -22,6 +22,8 @@ _CUBIC = 0.044715 * _LINEAR
 
 class FusedActivation(Smooth):
     """Has a kernel for float32 and float16. Its formula gives its value, and serves float64."""
+
+    traits = Trait.ELEMENTWISE | Trait.BOUNDED
 
     def formula(self, x: Tensor) -> Tensor:
         raise NotImplementedError
@@ -40,7 +42,7 @@ class FusedActivation(Smooth):
 
 @dataclass(frozen=True)
 class LeakyRelu(FusedActivation):
-    traits = CHEAP_ELEMENTWISE
+    traits = CHEAP_ELEMENTWISE | Trait.BOUNDED
     alpha: float
 
     def formula(self, x: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from gradir.ir import (
     ShapeError,
     Tensor,
     TensorType,
+    Trait,
     product,
     register_gradient,
 )
@@ -35,6 +36,7 @@ class Normalization(Op):
     All operands and results have the rank of x. To move a layout across it, renumber `axes`.
     """
 
+    traits = Trait.NORMALIZES
     axes: tuple[int, ...]
     epsilon: float
 

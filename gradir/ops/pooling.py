@@ -155,6 +155,8 @@ class ChannelsLastIndex(Composite):
 class AveragePool(Pool, Composite):
     """The padding counts, as zeros."""
 
+    traits = Trait.BOUNDED
+
     def expand(self, x: Tensor) -> Tensor:
         window, shape = self.window, self.infer(x.type).shape
         padded = pad_or_crop(x, PLANE_PADS + window.pads)

@@ -13,6 +13,7 @@ from gradir.ir import (
     Tensor,
     TensorLike,
     TensorType,
+    Trait,
     product,
     register_gradient,
 )
@@ -25,6 +26,7 @@ from gradir.ops.shape import squeeze
 class MatMul(Op):
     """Multiplies the last two axes, either operand transposed; the other axes broadcast."""
 
+    traits = Trait.CONTRACTS
     transpose_a: bool = False
     transpose_b: bool = False
 

@@ -85,7 +85,7 @@ def _sum_gradient(op: Sum, g: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]:
 
 
 class Extreme(Reduction):
-    traits = Trait.REDUCES
+    traits = Trait.REDUCES | Trait.SELECTS
 
     def infer(self, x: TensorType) -> TensorType:
         if 0 in (x.shape[axis] for axis in self.axes):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gradir.ir import INT64, Array, Emitter, Op, ShapeError, Tensor, TensorType
+from gradir.ir import INT64, Array, Emitter, Op, ShapeError, Tensor, TensorType, Trait
 from gradir.ops.creation import arange
 from gradir.ops.elementwise import equal, stop_gradient, where
 from gradir.ops.gather import TakeAlongAxis
@@ -18,6 +18,7 @@ from gradir.ops.slicing import pad_or_crop, replace_at
 class ScatterMax(Op):
     """Each element of x, raised to the updates whose index along `axis` points at it."""
 
+    traits = Trait.SELECTS
     axis: int
 
     def infer(self, x: TensorType, indices: TensorType, updates: TensorType) -> TensorType:

@@ -17,6 +17,7 @@ from gradir.ir import (
     Tensor,
     TensorLike,
     TensorType,
+    Trait,
     as_dim,
     register_gradient,
 )
@@ -31,6 +32,7 @@ from gradir.ops.slicing import replace_at
 class TopK(Op):
     """Values and their indices, best first. Among equals the lower index comes first."""
 
+    traits = Trait.SELECTS
     k: Dim
     axis: int
     largest: bool

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from gradir.ir import Array, Emitter, Scalar, Tensor, TensorLike, register_gradient
+from gradir.ir import Array, Emitter, Scalar, Tensor, TensorLike, Trait, register_gradient
 from gradir.ir.scalars import call, library_function
 from gradir.ops.elementwise import CHEAP_ELEMENTWISE, Elementwise
 
@@ -15,6 +15,7 @@ from gradir.ops.elementwise import CHEAP_ELEMENTWISE, Elementwise
 class Smooth(Elementwise):
     """A differentiable function of one float."""
 
+    traits = Trait.ELEMENTWISE | Trait.FINITE_AT_ZERO
     kinds: ClassVar[str] = "f"
 
     def chain(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
@@ -35,6 +36,7 @@ class Exp(Smooth):
 
 
 class Log(Smooth):
+    traits = Trait.ELEMENTWISE
     function, expression = np.log, library_function("log")
 
     def chain(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
@@ -63,6 +65,7 @@ class Cos(Smooth):
 
 
 class Tanh(Smooth):
+    traits = Trait.ELEMENTWISE | Trait.BOUNDED
     function, expression = np.tanh, library_function("tanh")
 
     def chain(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
@@ -72,7 +75,7 @@ class Tanh(Smooth):
 class TanhSlope(Smooth):
     """1 - y * y. As one op, its gradient is a single product with a factor that sweeps share."""
 
-    traits = CHEAP_ELEMENTWISE
+    traits = CHEAP_ELEMENTWISE | Trait.BOUNDED
 
     def expression(self, y: Scalar) -> Scalar:
         return 1 - y * y
@@ -89,6 +92,8 @@ class TanhSlope(Smooth):
 
 
 class Sigmoid(Smooth):
+    traits = Trait.ELEMENTWISE | Trait.BOUNDED
+
     def evaluate(self, x: Array) -> Array:
         result: Array = np.exp(-np.logaddexp(0, -x))
         return result

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from gradir.ir import Tensor
+from gradir.ir import Tensor, Trait
 from gradir.ir.scalars import library_function
 from gradir.ops.transcendental import Smooth, sqrt
 
@@ -59,6 +59,7 @@ class Asinh(Smooth):
 
 
 class Acosh(Smooth):
+    traits = Trait.ELEMENTWISE
     function, expression = np.arccosh, library_function("acosh")
 
     def chain(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:

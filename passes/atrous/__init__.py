@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from gradir.ir import Graph, Node
 from gradir.ops.batch_norm import OverBatch
 from gradir.ops.blocking import Reblock
@@ -21,8 +19,7 @@ from gradir.passes.simplification import simplify
 
 def fold_atrous(graph: Graph) -> Graph:
     """Replace convolutions between space-to-batch and batch-to-space by dilated ones."""
-    graph = recognize_blocks(in_bodies(graph, fold_atrous))
-    return _folded(graph, keep=lambda node: False)
+    return _folded(recognize_blocks(in_bodies(graph, fold_atrous)), keep_settled=False)
 
 
 def fuse_atrous(graph: Graph) -> Graph:
@@ -33,10 +30,11 @@ def fuse_atrous(graph: Graph) -> Graph:
 def fuse_where_faster(graph: Graph, chooser: Chooser | None) -> Graph:
     """Fuse the convolutions that `chooser` expects to gain, or all without one.
 
-    Pairs that the graph came with are folded first, and so are judged like any other.
+    Pairs that the graph came with are folded first, and so are judged like any other, unless this
+    pass made them.
     """
     graph = recognize_blocks(in_bodies(graph, lambda body: fuse_where_faster(body, chooser)))
-    graph = _folded(graph, keep=lambda node: bool(node.origin.region))
+    graph = _folded(graph, keep_settled=True)
     if chooser is None and any(map(_is_dilated, graph.nodes)):
         graph = expand_composites(graph, OverBatch)  # its sums must skip the alignment padding
     dilated = [node for node in graph.nodes if _can_be_blocked(node)]
@@ -45,11 +43,11 @@ def fuse_where_faster(graph: Graph, chooser: Chooser | None) -> Graph:
     return simplify(fuse(graph, set(dilated))) if dilated else graph
 
 
-def _folded(graph: Graph, keep: Callable[[Node], bool]) -> Graph:
+def _folded(graph: Graph, *, keep_settled: bool) -> Graph:
     if not any(isinstance(node.op, Reblock) for node in graph.nodes):
         return graph
     expanded = expand_composites(graph, OverBatch)
-    folded = fold(expanded, keep)
+    folded = fold(expanded, keep_settled=keep_settled)
     return graph if folded is expanded else simplify(folded)
 
 

@@ -7,7 +7,7 @@ finds which part of that each reader needs, and a forward walk builds those part
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import networkx as nx
@@ -42,13 +42,13 @@ class _View:
         return _View(starts, tuple(n - before - after for _, n, (before, after) in axes))
 
 
-def fold(graph: Graph, keep: Callable[[Node], bool]) -> Graph:
-    """`graph` with dilated convolutions for blocked ones. Regions with a node to `keep` stay."""
-    blocked = _foldable_tensors(graph, keep)
+def fold(graph: Graph, *, keep_settled: bool) -> Graph:
+    """`graph` with dilated convolutions for blocked ones."""
+    blocked = _foldable_tensors(graph, keep_settled)
     return _Folding(graph, blocked).run() if blocked else graph
 
 
-def _foldable_tensors(graph: Graph, keep: Callable[[Node], bool]) -> dict[Tensor, _Blocked]:
+def _foldable_tensors(graph: Graph, keep_settled: bool) -> dict[Tensor, _Blocked]:
     """The blocked tensors of the regions from which nothing escapes in blocked form."""
     blocked: dict[Tensor, _Blocked] = {}
     for node in graph.nodes:
@@ -64,7 +64,7 @@ def _foldable_tensors(graph: Graph, keep: Callable[[Node], bool]) -> dict[Tensor
     foldable: dict[Tensor, _Blocked] = {}
     for tensors in nx.connected_components(links):
         readers = {node for x in tensors for node in graph.consumers[x]}
-        if any(map(keep, readers)):
+        if keep_settled and any(isinstance(x.op, Reblock) and x.op.settled for x in tensors):
             continue
         strangers = [node for node in readers if not _reads_blocked(node, blocked)]
         if strangers or tensors & results:

@@ -45,7 +45,8 @@ class _Layout:
         return self._reblock(self.blocking, Blocking.plain(len(self.axes.space)))(x)
 
     def _reblock(self, source: Blocking, target: Blocking) -> Reblock:
-        return Reblock(source, target, self.extent[1:], self.axes.space, self.axes.batch)
+        size, axes = self.extent[1:], self.axes
+        return Reblock(source, target, size, axes.space, axes.batch, settled=True)
 
 
 class _SamePixels:

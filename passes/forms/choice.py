@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import TypeAlias
 
-from gradir.ir import FLOAT32, DType, Graph, Node, Tensor, product
-from gradir.ops.convolution import Convolution
+from gradir.ir import FLOAT32, Graph, Node, Tensor, product
 from gradir.ops.shape import Transpose
 from gradir.passes.forms.cost import copy_cost, estimate, fixed_tensors
 from gradir.passes.forms.forms import DIRECT, Blocked, FilterProducts, Form, fast_forms
 from gradir.passes.forms.geometry import Geometry, Part, images_of, parts_of, result_part
+from gradir.passes.forms.grouping import group_by_convolution
 from gradir.passes.forms.problem import Problem
 from gradir.passes.layout.transposes import permutable_regions
 from gradir.passes.report import note
@@ -182,13 +182,11 @@ def _cheapest(costs: Mapping[Form, float]) -> Form:
 
 
 def _find_trios(graph: Graph) -> list[Trio]:
-    groups: dict[tuple[int, Geometry, DType], list[Node]] = defaultdict(list)
-    for node in graph.nodes:
-        if isinstance(node.op, Convolution):
-            groups[node.origin.site, Geometry.of(node), node.outputs[0].dtype].append(node)
+    groups = group_by_convolution(graph)
     sizes, fixed = TypicalSizes(graph), fixed_tensors(graph) if groups else set()
     trios = []
-    for (_, geometry, dtype), nodes in groups.items():
+    for nodes in groups:
+        geometry, dtype = Geometry.of(nodes[0]), nodes[0].outputs[0].dtype
         results = tuple(part for part in Part if part in map(result_part, nodes))
         is_fixed = all(parts_of(node)[Part.FILTER] in fixed for node in nodes)
         problem = Problem(geometry.map_dims(sizes.of), results, is_fixed, dtype)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from gradir.ir import FLOAT32, Graph, Node, Tensor, rewrite, transform
-from gradir.ops.activation import Relu, Step
+from gradir.ops.activation import ReluGradient, Step
 from gradir.ops.creation import scalar_value
-from gradir.ops.elementwise import Less, Where
+from gradir.ops.elementwise import Less
 from gradir.passes.kernels import lookups, rows
 from gradir.passes.kernels.finite import singular_tensors
 
@@ -21,18 +21,16 @@ def _multiply_by_steps(graph: Graph) -> Graph:
 
     Unlike a selection it would let an infinite slope through, so it is kept away from those.
     """
-    relus = {node.origin.site for node in graph.nodes if isinstance(node.op, Relu)}
-    if not relus:
+    if not any(isinstance(node.op, ReluGradient) for node in graph.nodes):
         return graph
     singular = singular_tensors(graph)
 
     def replace(node: Node, operands: Sequence[Tensor]) -> Sequence[Tensor] | None:
         match node.op, operands:
-            case Where(), [Tensor(Less(), [threshold, y]), g, otherwise] if (
+            case ReluGradient(), [Tensor(Less(), [threshold, y]), g, otherwise] if (
                 scalar_value(threshold) == scalar_value(otherwise) == 0
                 and y.type == node.outputs[0].type
                 and y.dtype == FLOAT32
-                and node.origin.site in relus
                 and node.inputs[1] not in singular
             ):
                 return [g * Step()(y)]

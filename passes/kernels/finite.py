@@ -3,15 +3,23 @@
 from __future__ import annotations
 
 from enum import IntEnum
+from functools import lru_cache
 
-from gradir.ir import Constant, Graph, Node, Tensor
+from gradir.ir import Composite, Constant, Graph, Node, Tensor, TensorType, Trait, upstream
+from gradir.ir.leaves import placeholders
 from gradir.ops.activation import Relu
 from gradir.ops.arithmetic import Abs, Add, Div, Maximum, Mul, Pow, Square
 from gradir.ops.gather import ScatterAdd
 from gradir.ops.pooling import AveragePool
 from gradir.ops.reduction import Reduction
 from gradir.ops.shape import Broadcast, Reshape, Transpose
-from gradir.ops.transcendental import Log, Sqrt
+from gradir.ops.transcendental import Sqrt
+
+_WITHOUT_POLES = (
+    Trait.FINITE_AT_ZERO
+    | (Trait.EXACT | Trait.VIEW | Trait.ORDERS | Trait.SELECTS)
+    | (Trait.REDUCES | Trait.CONTRACTS | Trait.NORMALIZES | Trait.BOUNDED)
+)
 
 
 class _Sign(IntEnum):
@@ -40,14 +48,23 @@ def singular_tensors(graph: Graph) -> set[Tensor]:
 
 
 def _poles(node: Node) -> tuple[Tensor, ...]:
-    """The operands for which 0 may give an infinite result."""
+    """The operands for which 0 may give an infinite result: all, of an op that is not known."""
+    if node.op.traits & _WITHOUT_POLES or not any(y.type.is_float for y in node.outputs):
+        return ()
     match node.op:
         case Div():
             return node.inputs[1:]
-        case Log() | Pow():
+        case Pow():
             return node.inputs[:1]
-    is_foreign = not type(node.op).__module__.startswith("gradir.")
-    return node.inputs if node.op.bodies or is_foreign else ()
+        case Composite() as op if not _expands_to_poles(op, tuple(x.type for x in node.inputs)):
+            return ()
+    return node.inputs
+
+
+@lru_cache(maxsize=1024)
+def _expands_to_poles(op: Composite, operands: tuple[TensorType, ...]) -> bool:
+    inner = upstream(op.expansion(*placeholders(operands)))
+    return any(not isinstance(x.op, Constant) for node in inner for x in _poles(node))
 
 
 def _sign(node: Node, operands: list[_Sign]) -> _Sign:

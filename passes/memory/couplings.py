@@ -6,15 +6,11 @@ import heapq
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from gradir.ir import Node, Tensor, upstream
+from gradir.ir import Node, Op, Tensor, Trait, upstream
 from gradir.ops.arithmetic import Add, Sub
-from gradir.ops.elementwise import Cast, Identity
-from gradir.ops.gather import Take
-from gradir.ops.shape import Reshape, Transpose
-from gradir.ops.slicing import Concat, Flip, Slice
+from gradir.ops.elementwise import Cast
+from gradir.ops.slicing import Pad
 from gradir.passes.memory.activations import Activations
-
-_MOVES = (Reshape, Transpose, Slice, Concat, Flip, Take, Cast, Identity)
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,12 +56,18 @@ def continuing(couplings: Sequence[Coupling]) -> list[Coupling]:
     """
 
     def moved(node: Node) -> Sequence[Tensor]:
-        return [x for x in node.inputs if x.type.is_float] if isinstance(node.op, _MOVES) else ()
+        return [x for x in node.inputs if x.type.is_float] if _only_moves(node.op) else ()
 
     sums = {c.y.node for c in couplings}
     return [
         c for c in couplings if all(n in sums or moved(n) for n in upstream([c.x], operands=moved))
     ]
+
+
+def _only_moves(op: Op) -> bool:
+    """Padding is left out, as its zeros may matter exactly."""
+    moves = op.traits & (Trait.MOVES_DATA | Trait.VIEW) and not isinstance(op, Pad)
+    return bool(moves) or isinstance(op, Cast)
 
 
 def _invertible_sums(node: Node, activations: Activations) -> Iterator[Coupling]:

@@ -8,14 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence, Set
 
-from gradir.ir import Constant, Graph, Node, Role, Tensor, derived_from, transform, upstream
-from gradir.onnx.half import EXACT_OPS
+from gradir.ir import Constant, Graph, Node, Role, Tensor, Trait, derived_from, transform, upstream
 from gradir.ops.elementwise import Cast, Predicate
-from gradir.ops.reduction import Extreme
-from gradir.ops.scatter import ScatterMax
-from gradir.ops.sorting import TopK
-
-_SELECTING_OPS = (*EXACT_OPS, Cast, Extreme, ScatterMax, TopK)
 
 
 def selection_steps(node: Node) -> list[Node]:
@@ -63,4 +57,5 @@ def _values(node: Node) -> list[Tensor]:
 
 
 def _selected_from(node: Node) -> list[Tensor]:
-    return _values(node) if isinstance(node.op, _SELECTING_OPS) else []
+    selects = node.op.traits & (Trait.EXACT | Trait.SELECTS) or isinstance(node.op, Cast)
+    return _values(node) if selects else []

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from gradir import ops
 from gradir.autodiff.sweep import apply_mask
-from gradir.ir import FLOAT16, Input, Node, Tensor
+from gradir.ir import FLOAT16, Input, Node, Tensor, Trait
 from gradir.ir.origin import current_origin
 from gradir.ir.registry import Contribution
 from gradir.ops.activation import LogSoftmax, Softmax
@@ -16,9 +16,9 @@ from gradir.ops.elementwise import Cast
 from gradir.ops.statistics import widened
 from gradir.passes.precision import factors
 from gradir.passes.precision.casting import require_scopes
-from gradir.passes.precision.norms import NORMALIZATIONS, gain
+from gradir.passes.precision.norms import gain
 from gradir.passes.precision.options import AdaptiveScale
-from gradir.passes.precision.products import PRODUCTS, contraction
+from gradir.passes.precision.products import contraction
 from gradir.passes.precision.sweep import Part, ScaledSweep, times
 
 _PROJECTION_GROWTH = 4
@@ -53,12 +53,13 @@ class AdaptiveSweep(ScaledSweep):
         return self._choose(lambda: factors.common_scale(gs, scales, options, self._room))
 
     def contributions(self, node: Node, totals: Sequence[Contribution]) -> list[Contribution]:
-        if isinstance(node.op, NORMALIZATIONS) and node.inputs[0].dtype == FLOAT16:
+        if Trait.NORMALIZES in node.op.traits and node.inputs[0].dtype == FLOAT16:
             return super().contributions(node, self._rescaled_for_norm(node, totals))
         if isinstance(node.op, Attention) and node.inputs[0].dtype == FLOAT16:
             return super().contributions(node, self._rescaled_for_attention(node, totals))
         g = totals[0]
-        enters_float16 = isinstance(node.op, (Cast, *PRODUCTS)) and node.inputs[0].dtype == FLOAT16
+        may_enter = isinstance(node.op, Cast) or Trait.CONTRACTS in node.op.traits
+        enters_float16 = may_enter and node.inputs[0].dtype == FLOAT16
         if g is None or not enters_float16:
             return super().contributions(node, totals)
         parts: list[Contribution] = [None] * len(node.inputs)
@@ -137,9 +138,8 @@ def _weights(nodes: Sequence[Node]) -> set[Tensor]:
     """What comes from state and constants through no product, so that its gradient ends there."""
     weights: set[Tensor] = set()
     for node in nodes:
-        if not isinstance(node.op, (Input, Attention, *PRODUCTS)) and weights.issuperset(
-            node.inputs
-        ):
+        ends = isinstance(node.op, Input) or Trait.CONTRACTS in node.op.traits
+        if not ends and weights.issuperset(node.inputs):
             weights.update(node.outputs)
     return weights
 

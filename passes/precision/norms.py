@@ -1,4 +1,4 @@
-"""The normalisations that read and write halves, and how they scale a gradient."""
+"""How much a normalisation scales a gradient."""
 
 from __future__ import annotations
 
@@ -6,8 +6,6 @@ from gradir.ir import Node, Tensor
 from gradir.ops.batch_norm import BatchNorm
 from gradir.ops.normalization import LayerNorm, Standardize
 from gradir.ops.statistics import widened
-
-NORMALIZATIONS = (BatchNorm, LayerNorm, Standardize)
 
 
 def gain(node: Node) -> Tensor:

@@ -13,21 +13,15 @@ from fnmatch import fnmatchcase
 
 import numpy as np
 
-from gradir.ir import BOOL, FLOAT32, Constant, Graph, Node, Tensor
-from gradir.ir.effects import Effect, value_operands
-from gradir.onnx.half import EXACT_OPS
+from gradir.ir import BOOL, FLOAT32, Constant, Graph, Node, Tensor, Trait
+from gradir.ir.effects import value_operands
 from gradir.ops.arithmetic import Add, Mul, Sub
 from gradir.ops.attention import Attention
 from gradir.ops.elementwise import Cast
-from gradir.ops.nonlinear import FusedActivation
-from gradir.ops.pooling import ArgMaxPool, AveragePool
+from gradir.ops.pooling import ArgMaxPool
 from gradir.ops.shape import Broadcast, Reshape
-from gradir.ops.transcendental import Sigmoid, Tanh, TanhSlope
-from gradir.passes.precision.norms import NORMALIZATIONS
-from gradir.passes.precision.products import PRODUCTS
 
-_HALVED = (*PRODUCTS, Attention)
-_SAFE_OPS = (*EXACT_OPS, Effect, Sigmoid, Tanh, TanhSlope, FusedActivation, AveragePool)
+_FITS_HALVES = Trait.CONTRACTS | Trait.EXACT | Trait.VIEW | Trait.BOUNDED
 FLOAT16_TINY, FLOAT16_MAX = 2.0**-14, 65504.0
 _LARGEST_FACTOR = 4.0  # a gradient's scale leaves room for this much growth
 
@@ -37,14 +31,14 @@ def half_nodes(graph: Graph, is_exempt: Callable[[Node], bool]) -> set[Node]:
     able: set[Node] = set()
     streams = _residual_streams(graph)
     for node in graph.nodes:
-        if isinstance(node.op, _HALVED) or any(x.node in after_product for x in node.inputs):
+        if Trait.CONTRACTS in node.op.traits or any(x.node in after_product for x in node.inputs):
             after_product.add(node)
             if not is_exempt(node) and _is_able(node, able, streams):
                 able.add(node)
     chosen: set[Node] = set()
     for node in reversed(graph.nodes):
         readers = (r for y in node.outputs for r in graph.consumers[y] if y in float_operands(r))
-        if node in able and (isinstance(node.op, _HALVED) or not chosen.isdisjoint(readers)):
+        if node in able and (Trait.CONTRACTS in node.op.traits or not chosen.isdisjoint(readers)):
             chosen.add(node)
     # These give integers, and so just follow their operand.
     return chosen | {
@@ -54,7 +48,7 @@ def half_nodes(graph: Graph, is_exempt: Callable[[Node], bool]) -> set[Node]:
 
 def float_operands(node: Node) -> Sequence[Tensor]:
     """The operands whose element type the node computes in."""
-    if isinstance(node.op, NORMALIZATIONS):
+    if Trait.NORMALIZES in node.op.traits:
         return node.inputs[:1]
     if isinstance(node.op, Attention):  # a mask's large numbers would not fit
         return node.inputs[:3]
@@ -79,13 +73,13 @@ def _is_able(node: Node, able: Container[Node], streams: Container[Tensor]) -> b
     match node.op:
         case Broadcast():  # its gradient is a long sum
             return False
-        case op if isinstance(op, NORMALIZATIONS):
+        case op if Trait.NORMALIZES in op.traits:
             return operands[0].node in able and operands[0] not in streams
         case Add() | Sub():
             return any(x.node in able for x in operands)
         case Mul():
             return all(x.node in able or _bound(x) <= _LARGEST_FACTOR for x in operands)
-    return isinstance(node.op, (*_HALVED, *_SAFE_OPS))
+    return bool(node.op.traits & _FITS_HALVES)
 
 
 def _residual_streams(graph: Graph) -> set[Tensor]:
@@ -96,7 +90,7 @@ def _residual_streams(graph: Graph) -> set[Tensor]:
     streams: set[Tensor] = set()
     for node in graph.nodes:
         is_sum = isinstance(node.op, Add | Sub) and node.inputs[0].shape == node.inputs[1].shape
-        passes_on = not isinstance(node.op, (*_HALVED, *NORMALIZATIONS))
+        passes_on = not node.op.traits & (Trait.CONTRACTS | Trait.NORMALIZES)
         if is_sum or (passes_on and not streams.isdisjoint(node.inputs)):
             streams.update(node.outputs)
     return streams

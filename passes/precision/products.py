@@ -1,4 +1,4 @@
-"""The ops that sum products, and how each operand's gradient is summed."""
+"""How the gradient of each operand of a matrix product or a convolution is summed."""
 
 from __future__ import annotations
 
@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from gradir.ir import Dim, Node, product
 from gradir.ops.convolution import Conv, ConvInputGradient, Convolution
 from gradir.ops.products import MatMul
-
-PRODUCTS = (MatMul, Convolution)
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,9 @@ from typing import TypeAlias, TypeVar, cast
 
 from gradir import ops
 from gradir.autodiff.sweep import Sweep
-from gradir.ir import FLOAT16, Masked, Node, Role, Tensor, derived_from
+from gradir.ir import FLOAT16, Masked, Node, Role, Tensor, Trait, derived_from
 from gradir.ir.registry import Contribution, gradient_rule
 from gradir.ops.statistics import widened
-from gradir.passes.precision.products import PRODUCTS
 
 Part: TypeAlias = Tensor | Masked
 AnyPart = TypeVar("AnyPart", bound=Contribution)
@@ -55,7 +54,7 @@ class ScaledSweep(Sweep):
         return g / self.scale_of(total).astype(g.dtype)
 
     def propagate(self, node: Node, totals: Sequence[Contribution]) -> None:
-        is_layer = isinstance(node.op, PRODUCTS) and node.outputs[0].dtype == FLOAT16
+        is_layer = Trait.CONTRACTS in node.op.traits and node.outputs[0].dtype == FLOAT16
         if is_layer and totals[0] is not None:
             self.layers[node] = self.scale_of(totals[0])
         super().propagate(node, totals)

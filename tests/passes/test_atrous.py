@@ -269,3 +269,10 @@ def test_convolutions_in_a_branch_are_fused():
     assert not any(map(dilated, bodies))
     feeds = {"x": np.abs(rng.normal(size=x.shape)).astype("float32")}
     assert_all_close(run_exported(fused, feeds), run_exported(graph, feeds))
+
+
+def test_optimising_again_keeps_the_blocking_that_was_asked_for():
+    y = nn.atrous_conv2d(gr.input("x", (2, 21, 19, 4)), np.ones((3, 3, 4, 4)), 2, "SAME")
+    blocked = gr.optimize(gr.Graph({"y": y}), device="cuda", atrous="space-to-batch")
+    assert not dilated(gr.optimize(blocked, device="cuda"))
+    assert dilated(gr.optimize(blocked, device="cuda", atrous="dilated"))

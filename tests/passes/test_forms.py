@@ -12,6 +12,7 @@ from gradir.passes import choose_forms, simplify
 from gradir.passes.forms import apply_forms
 from gradir.passes.forms.algorithms import algorithm
 from gradir.passes.forms.forms import Tiled, Unrolled
+from gradir.passes.forms.grouping import group_by_convolution
 from tests.support.checks import assert_all_close, assert_close, run_exported, with_gradients
 
 
@@ -120,3 +121,12 @@ def test_float16_cuda_and_the_option_keep_the_direct_form():
         gr.optimize(two_layers(64, 16), device="cpu", forms="direct"),
     ):
         assert sum(isinstance(node.op, Convolution) for node in graph.nodes) == 5
+
+
+def test_gradients_are_grouped_with_their_convolution_though_operands_are_shared():
+    x, a, b = gr.input("x", (1, 6, 6, 2)), gr.input("a", (3, 3, 2, 2)), gr.input("b", (3, 3, 2, 2))
+    left, right = (nn.conv2d(x, w, 1, "SAME") for w in (a, b))
+    y = gr.sin(nn.conv2d(gr.sin(left), a, 1, "SAME")) * right
+    graph = simplify(with_gradients(y, [x, a, b], np.random.default_rng(0)))
+    groups = group_by_convolution(graph)
+    assert [(len(group), len({n.origin.site for n in group})) for group in groups] == [(3, 1)] * 3

@@ -5,7 +5,8 @@ import pytest
 
 import gradir as gr
 from gradir import nn
-from gradir.ir import evaluate
+from gradir.ir import Trait, evaluate
+from gradir.ops.elementwise import Elementwise
 from gradir.ops.normalization import batch_norm
 from gradir.passes import simplify
 from gradir.passes.expansion import expand_for_onnx
@@ -46,6 +47,7 @@ def test_normalising_channels_last_data_takes_the_fast_kernels(shape):
         (lambda x: gr.sqrt(gr.sum(nn.relu(x[:2]))) + x[2], [0, 0, 1]),
         (lambda x: gr.where(x > 0, gr.log(x), 0) + nn.relu(x), [0, 0, 1.25]),
         (lambda x: gr.where(nn.relu(x) > 0, gr.exp(-100 * x) + x, 0), [0, 0, 1]),
+        (lambda x: gr.where(nn.relu(x) > 0, x / gr.constant([0.0, 0, 2]), 0), [0, 0, 0.5]),
     ],
 )
 def test_an_infinite_slope_that_is_not_selected_stays_out(function, expected):
@@ -53,3 +55,20 @@ def test_an_infinite_slope_that_is_not_selected_stays_out(function, expected):
     (dx,) = gr.gradients(function(x), [x])
     found = run_exported(lowered(gr.Graph({"dx": dx})), {"x": np.float32([-1, 0, 4])})["dx"]
     np.testing.assert_allclose(found, expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("declared", [Trait.NONE, Trait.FINITE_AT_ZERO])
+def test_an_op_may_have_a_pole_unless_it_declares_otherwise(declared):
+    class Unknown(Elementwise):
+        traits = Trait.ELEMENTWISE | declared
+
+    x = gr.input("x", (3,))
+    y = nn.relu(x)
+    graph = gr.Graph({"dx": gr.gradients(y, x, Unknown()(y))})
+    assert ("Step" in op_classes(lowered(graph))) == bool(declared)
+
+
+def test_a_saved_relu_gradient_still_becomes_a_product(tmp_path):
+    x, g = gr.input("x", (3,)), gr.input("g", (3,))
+    gr.save(gr.Graph({"dx": gr.gradients(nn.relu(x), x, g)}), tmp_path / "m.onnx", device="cpu")
+    assert "Step" in op_classes(lowered(gr.load(tmp_path / "m.onnx")))

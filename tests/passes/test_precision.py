@@ -7,10 +7,9 @@ import pytest
 
 import gradir as gr
 from gradir import nn, optim
-from gradir.ir import evaluate
+from gradir.ir import Trait, evaluate
 from gradir.ops.reduction import Sum
 from gradir.passes import differentiate, mixed_precision, simplify
-from gradir.passes.precision.products import PRODUCTS
 from tests.support.checks import assert_all_close, assert_close, run_exported
 
 
@@ -56,8 +55,8 @@ def test_products_and_activations_are_float16_and_the_rest_float32():
 def test_a_step_sums_in_float32_and_multiplies_in_float16():
     step = simplify(gr.training_step(classifier(), optim.Adam(), precision="float16"))
     for node in step.nodes:
-        if isinstance(node.op, (Sum, *PRODUCTS)):
-            assert (node.outputs[0].dtype == np.float16) == isinstance(node.op, PRODUCTS)
+        if isinstance(node.op, Sum) or Trait.CONTRACTS in node.op.traits:
+            assert (node.outputs[0].dtype == np.float16) == (Trait.CONTRACTS in node.op.traits)
 
 
 def test_dropout_stays_in_float16():

@@ -14,7 +14,7 @@ from gradir.onnx.importer.node import OnnxNode, Value
 from gradir.onnx.importer.table import imports
 from gradir.onnx.reading import element_type
 from gradir.ops import trigonometry
-from gradir.ops.activation import Relu, Softmax
+from gradir.ops.activation import Relu, ReluGradient, Softmax
 from gradir.ops.arithmetic import Div
 from gradir.ops.elementwise import Cast
 from gradir.ops.fence import restore_fence
@@ -85,6 +85,8 @@ def _multiply(node: OnnxNode, *operands: Tensor) -> Tensor:
 @imports("Where")
 def _where(node: OnnxNode, *operands: Tensor) -> Tensor:
     condition, a, b = broadcastable(*operands)
+    if node.written_for == "ReluGradient":
+        return ReluGradient()(condition, a, b)
     # Attention blanks the rows that are masked throughout. Their softmax is NaN, and would make
     # the gradient so. A softmax with a name must stay, since its gradient may be asked for.
     match b.inputs[0] if isinstance(b.op, Cast) and not b.name else b:
