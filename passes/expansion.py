@@ -16,7 +16,8 @@ def expand_composites(graph: Graph, selection: Selection = Composite) -> Graph:
     """`graph` with the composites of these classes, or that pass this test, expanded. Bodies too.
 
     Equal nodes of different expansions are merged, so a gradient shares what its forward op has
-    computed. The graph's own nodes stay apart. Without a match, `graph` itself is returned.
+    computed. The graph's own nodes stay apart, and in their order. Without a match, `graph`
+    itself is returned.
     """
 
     def is_selected(node: Node) -> bool:
@@ -38,11 +39,13 @@ def _expand(graph: Graph, is_selected: Callable[[Node], bool]) -> Graph:
     if not _contains(graph, is_selected):
         return graph
     built: dict[tuple[Op, tuple[Tensor, ...]], Sequence[Tensor]] = {}
+    order: list[Node] = []
 
     def replace(node: Node, operands: Sequence[Tensor]) -> Sequence[Tensor]:
         if not is_selected(node):
             op = node.op.map_bodies(lambda body: _expand(body, is_selected))
-            return rebuild(node, operands, op)
+            order.append(rebuild(node, operands, op)[0].node)
+            return order[-1].outputs
         assert isinstance(node.op, Composite)
         results = node.op.expansion(*operands)
         merged = {operand: operand for operand in operands}
@@ -53,7 +56,7 @@ def _expand(graph: Graph, is_selected: Callable[[Node], bool]) -> Graph:
             merged.update(zip(part.outputs, built[key], strict=True))
         return [merged[result] for result in results]
 
-    return transform(graph, replace)
+    return transform(graph, replace).replace(order=order)
 
 
 def _contains(graph: Graph, test: Callable[[Node], bool]) -> bool:

@@ -8,7 +8,14 @@ from gradir import nn, optim
 from gradir.ir import DTypeError, Role, ShapeError, evaluate
 from gradir.ops.batch_norm import BatchNorm, BatchNormGradient
 from gradir.ops.normalization import batch_norm, layer_norm, standardize
-from gradir.passes import choose_layouts, differentiate, mixed_precision, peak_memory, simplify
+from gradir.passes import (
+    choose_layouts,
+    differentiate,
+    mixed_precision,
+    peak_memory,
+    schedule,
+    simplify,
+)
 from gradir.passes.expansion import expand_composites, expand_for_onnx
 from gradir.passes.memory import plan_memory
 from tests.support import deep_networks as nets
@@ -49,6 +56,15 @@ def test_the_gradient_shares_the_centred_input_and_sums_twice():
 def test_only_the_selected_ops_are_expanded(selection):
     expanded = expand_composites(normalized()[0], selection)
     assert nodes_of(expanded, "BatchNorm") and not nodes_of(expanded, "BatchNormGradient")
+
+
+def test_a_schedule_survives_the_expansion():
+    def products(graph):
+        return [node.origin for node in nodes_of(graph, "MatMul")]
+
+    step = nets.step_of(nets.residual, 4)
+    scheduled = schedule(step)
+    assert products(expand_for_onnx(scheduled)) == products(scheduled) != products(step)
 
 
 def test_bodies_are_expanded():
