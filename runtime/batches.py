@@ -12,6 +12,7 @@ import numpy as np
 from gradir.ir import Array, OptionError, Tensor
 from gradir.ir.errors import FeedError
 from gradir.ir.options import require_count
+from gradir.runtime.dlpack import length_of, to_host
 
 Batch: TypeAlias = Mapping[str, Any]
 Data: TypeAlias = Batch | Iterable[Batch] | Callable[[int], Iterable[Batch]]
@@ -98,7 +99,7 @@ def as_batches(
 def as_arrays(batch: Batch) -> dict[str, Array]:
     if not isinstance(batch, Mapping):
         raise FeedError(f"a batch must be a dict of arrays, not {type(batch).__name__}")
-    return {name: _as_array(name, value) for name, value in batch.items()}
+    return {name: to_host(f"the data for input {name!r}", value) for name, value in batch.items()}
 
 
 def count_examples(batch: Batch) -> int:
@@ -110,6 +111,11 @@ def count_examples(batch: Batch) -> int:
     return next(iter(lengths.values()), 1)
 
 
+def batch_size_of(batch: Batch, inputs: Mapping[str, Tensor]) -> int:
+    """The number of examples in a batch that a session has accepted."""
+    return next((length_of(batch[name]) for name, x in inputs.items() if x.ndim), 1)
+
+
 def take_rows(arrays: Mapping[str, Array], rows: Array | slice) -> dict[str, Array]:
     return {name: array[rows] if array.ndim else array for name, array in arrays.items()}
 
@@ -118,13 +124,6 @@ def fixed_batch_size(inputs: Mapping[str, Tensor]) -> int:
     """0 if any size will do."""
     first = (tensor.shape[0] for tensor in inputs.values() if tensor.ndim)
     return next((size for size in first if isinstance(size, int)), 0)
-
-
-def _as_array(name: str, value: Any) -> Array:
-    try:
-        return np.asarray(value)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise FeedError(f"the data for input {name!r} is not an array: {error}") from None
 
 
 def _usable_examples(examples: int, size: int, fixed: int, *, is_sharded: bool) -> int:

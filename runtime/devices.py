@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import io
-import sys
 from functools import cache
 
+import numpy as np
 import onnxruntime as ort
 
-from gradir import ops
+from gradir import nn, ops
 from gradir.extras import install_hint
 from gradir.ir import CPU, CUDA, Graph, Target
 from gradir.ir.errors import DeviceError
 from gradir.onnx.export import export
-from gradir.passes.backends import backend_for
-from gradir.runtime.loading import FATAL_ONLY, CudaOptions, Settings, open_session
+from gradir.passes.backends import Backend, backend_for
+from gradir.runtime.gpus import count_gpus, using
+from gradir.runtime.loading import FATAL_ONLY, CudaOptions, Settings, cause_of, open_session
 
 
 def choose_target(device: str) -> Target:
@@ -41,23 +41,32 @@ def cuda_problem(target: Target) -> str | None:
     if backend.provider not in ort.get_available_providers():
         return "this onnxruntime has no CUDA provider (onnxruntime-gpu has)"
     try:
-        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        count = count_gpus()
     except OSError:
         return "no NVIDIA driver is installed"
-    count = ctypes.c_int(0)
-    if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) or not count.value:
+    if not count:
         return "the NVIDIA driver finds no GPU"
-    if target.index >= count.value:
-        return f"this machine has {count.value} GPU(s), numbered from 0"
-    probe = export(Graph({"y": -ops.input("x", (1,))})).model.SerializeToString()
+    if target.index >= count:
+        return f"this machine has {count} GPU(s), numbered from 0"
     ort.set_default_logger_severity(FATAL_ONLY)
     try:
         with contextlib.redirect_stdout(io.StringIO()):
             ort.preload_dlls()
-            plain = Settings(cuda=CudaOptions(graphs=False))
-            open_session(probe, backend, plain).run(None, {"x": [1.0]})
-    except Exception:  # onnxruntime's errors share no base class
-        return f"NVIDIA's libraries do not load; to get them, {install_hint('cuda')}"
+            _run_a_convolution(backend)
+    except Exception as error:  # onnxruntime's errors share no base class
+        cause = f"a convolution fails ({cause_of(error)})"
+        return f"{cause}; to get NVIDIA's libraries, {install_hint('cuda')}"
     finally:
         ort.set_default_logger_severity(2)
     return None
+
+
+def _run_a_convolution(backend: Backend) -> None:
+    """onnxruntime loads cuDNN only for an op that needs it."""
+    image = np.ones((1, 3, 3, 1), np.float32)
+    x, kernel = ops.input("x", image.shape), ops.constant(np.ones((2, 2, 1, 1), np.float32))
+    graph = Graph({"y": nn.conv2d(x, kernel, 1, "VALID")})
+    model = export(graph, backend.target).model.SerializeToString()
+    quick = CudaOptions(graphs=False, cudnn_search="heuristic")
+    with using(backend.target):
+        open_session(model, backend, Settings(cuda=quick)).run(None, {"x": image})

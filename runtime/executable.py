@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -11,20 +11,26 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from gradir.files import write_atomically
-from gradir.ir import BOOL, Array, Graph, GraphError, Node, TensorType
+from gradir.ir import BOOL, Array, Check, Graph, GraphError, Node, TensorType
 from gradir.ir.errors import FallbackWarning, FeedError, GradirError
 from gradir.ir.traversal import nested_nodes
 from gradir.onnx import Export, export
+from gradir.onnx.opaque import Opaque
 from gradir.onnx.ordering import in_original_order
 from gradir.onnx.serializing import is_too_large, serialize
 from gradir.ops.kernel import Kernel
 from gradir.passes.plan import Plan
-from gradir.runtime.bindings import Bindings
+from gradir.runtime.bindings import Bindings, DeviceBindings
 from gradir.runtime.bridge import Entry, bridge_library
+from gradir.runtime.dlpack import Feed
+from gradir.runtime.gpus import using
 from gradir.runtime.loading import (
     DEFAULT_SETTINGS,
     Settings,
+    cause_of,
+    inputs_on_host,
     open_session,
+    ops_on_host,
     optimized_by_onnxruntime,
 )
 from gradir.runtime.state import StateBuffers
@@ -46,47 +52,112 @@ class Executable:
         self._entries: Mapping[Node, Entry] | None = None
         if plan.kernels == "generated":
             kernels = [node for node in nested_nodes(graph.nodes) if isinstance(node.op, Kernel)]
-            self._entries = toolchain_for(plan.backend).build(kernels, settings)
+            with using(plan.backend.target):
+                self._entries = toolchain_for(plan.backend).build(kernels, settings)
             settings = replace(settings, custom_ops=bridge_library(), skip_optimizer=True)
         exported = self.export()
         self._outputs = list(graph.outputs)
-        self._checks = [check for check, _ in graph.checks]
+        checks = (check for check, _ in graph.checks)
+        self._checks = dict(zip(exported.check_outputs, checks, strict=True))
         self._fetched = _buffer_types(graph)
         self._fetched |= dict.fromkeys(exported.check_outputs, TensorType(BOOL, ()))
-        self._bindings: Bindings | None = None
+        self._bindings: Any = None
+        self._replays = False
         if len(exported.model.graph.node) > _MANY_NODES:
             settings = replace(settings, free_early=True, skip_optimizer=True)
-        try:
-            with _loadable(exported) as model:
-                open = self._open_on_host if plan.backend.is_host else self._open_on_device
-                self.session = open(model, settings)
-        except GradirError:
-            raise
-        except Exception as error:  # onnxruntime's errors share no base class
-            raise GraphError(f"onnxruntime cannot load the graph: {error}") from None
+        self._load(exported, settings)
 
     def export(self) -> Export:
         """The model that onnxruntime is given."""
         target = self.plan.backend.target
         return export(self.plan.graph, target, for_session=True, entries=self._entries)
 
-    def run(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
+    def run(self, feeds: Mapping[str, Feed]) -> dict[str, Array]:
         """Run a graph without updates on the CPU. Several threads may do so at once."""
         try:
             values = self.session.run(list(self._fetched), feeds)
         except Exception as error:
             raise _run_failure(error) from None
-        return self._checked(values)
+        for check, holds in zip(self._checks.values(), values[len(self._outputs) :], strict=True):
+            if not holds:
+                _report(check)
+        return dict(zip(self._outputs, values, strict=False))
 
-    def step(self, feeds: Mapping[str, Array], state: StateBuffers) -> dict[str, Array]:
+    def step(
+        self, feeds: Mapping[str, Feed], state: StateBuffers, on_device: bool = False
+    ) -> dict[str, Any]:
         """Run any graph through bound buffers, and write the next state to the spare set."""
-        if self._bindings is None:
-            self._bindings = Bindings(self.session, self.plan, feeds, self._fetched, state)
+        side = state.side
+        self.upload(feeds, state, side)
         try:
-            values = self._bindings.run(feeds)
+            self._bindings.run(side)
+        except Exception as error:
+            self._run_without_capture(error, state)
+        self.check(side)
+        bindings = self._bindings
+        is_copied = on_device and isinstance(bindings, DeviceBindings)
+        fetch = bindings.copy_on_device if is_copied else bindings.read
+        return {name: fetch(side, name) for name in self._outputs}
+
+    def upload(self, feeds: Mapping[str, Feed], state: StateBuffers, side: int) -> None:
+        """Write the feeds of the next run that reads this side of the state."""
+        if self._bindings is None:
+            self._bindings = self._bind(feeds, state)
+        self._bindings.write(side, feeds)
+
+    def launch(self, state: StateBuffers) -> None:
+        """Start a run on a GPU, with the uploaded feeds."""
+        try:
+            self._bindings.launch(state.side, wait=False)
+        except Exception as error:
+            self._run_without_capture(error, state)
+
+    def wait(self, side: int) -> None:
+        try:
+            self._bindings.wait(side)
         except Exception as error:
             raise _run_failure(error) from None
-        return self._checked(values)
+
+    def check(self, side: int) -> None:
+        """Report the checks that a finished run has failed."""
+        for name, check in self._checks.items():
+            if not self._bindings.read(side, name):
+                _report(check)
+
+    def read(self, side: int, outputs: Iterable[str]) -> dict[str, Array]:
+        return {name: self._bindings.read(side, name) for name in outputs}
+
+    def _bind(self, feeds: Mapping[str, Feed], state: StateBuffers) -> Bindings:
+        arguments = self.session, self.plan, feeds, self._fetched, state
+        if self.plan.backend.is_host:
+            return Bindings(*arguments)
+        return DeviceBindings(*arguments, replays=self._replays)
+
+    def _run_without_capture(self, error: Exception, state: StateBuffers) -> None:
+        """Repeat a run whose kernels turn out to refuse capture. Raise any other error."""
+        if not self._replays or "captur" not in str(error).lower():
+            raise _run_failure(error) from None
+        feeds = self._bindings.uploaded(state.side)
+        self._load(self.export(), _without_graphs(self._settings))
+        self._bindings = None
+        self.upload(feeds, state, state.side)
+        self._fall_back(_NO_REPLAY, f"the capture fails ({cause_of(error)})")
+        self.launch(state)
+        self.wait(state.side)
+
+    def _load(self, exported: Export, settings: Settings) -> None:
+        self._settings, self._replays = settings, False
+        try:
+            with _loadable(exported) as model:
+                if self.plan.backend.is_host:
+                    self.session = self._open_on_host(model, settings)
+                else:
+                    read = {name for node in exported.model.graph.node for name in node.input}
+                    self.session = self._open_on_device(model, settings, read)
+        except GradirError:
+            raise
+        except Exception as error:  # onnxruntime's errors share no base class
+            raise GraphError(f"onnxruntime cannot load the graph: {error}") from None
 
     def _open_on_host(self, model: bytes | Path, settings: Settings) -> Any:
         backend = self.plan.backend
@@ -99,36 +170,53 @@ class Executable:
             return open_session(fused, backend, replace(settings, skip_optimizer=True))
         except Exception as error:  # it may use a name both in a body and around it
             session = open_session(model, backend, settings)
-            reason = f"onnxruntime refuses its own optimised model ({_cause(error)})"
+            reason = f"onnxruntime refuses its own optimised model ({cause_of(error)})"
             self._fall_back("the schedule is not followed, so a run takes more memory", reason)
             return session
 
-    def _open_on_device(self, model: bytes | Path, settings: Settings) -> Any:
-        backend = self.plan.backend
-        uncaptured = replace(settings, cuda=replace(settings.cuda, graphs=False))
+    def _open_on_device(self, model: bytes | Path, settings: Settings, read: set[str]) -> Any:
+        backend, uncaptured = self.plan.backend, _without_graphs(settings)
         if not settings.cuda.graphs:
             return open_session(model, backend, uncaptured)
-        if None in self._fetched.values() or not _is_static(self.plan.graph):
-            self.plan = self.plan.with_fallback(_NO_REPLAY, "not every run launches the same work")
+        if reason := self._differs_between_runs():
+            self.plan = self.plan.with_fallback(_NO_REPLAY, reason)
             return open_session(model, backend, uncaptured)
         try:
-            return open_session(model, backend, settings)
+            session = open_session(model, backend, settings)
         except Exception as error:  # refused if some node has no CUDA kernel
             session = open_session(model, backend, uncaptured)
-            self._fall_back(_NO_REPLAY, _cause(error))
+            hosted = ", ".join(ops_on_host(session))
+            self._fall_back(_NO_REPLAY, f"the host runs {hosted}" if hosted else cause_of(error))
             return session
+        if frozen := [name for name in inputs_on_host(session) if name in read]:
+            self._fall_back(_NO_REPLAY, f"the host reads {frozen[0]!r}")
+            return open_session(model, backend, uncaptured)
+        self._replays = True
+        return session
+
+    def _differs_between_runs(self) -> str | None:
+        """What a replay would freeze, or None."""
+        graph = self.plan.graph
+        if None in self._fetched.values() or not _is_static(graph):
+            return "not every run launches the same work"
+        for node in graph.nodes:
+            if isinstance(node.op, Opaque) and node.op.may_be_random:
+                return f"{node.op.kind} may draw new random numbers in each run"
+        return None
 
     def _fall_back(self, subject: str, reason: str) -> None:
         self.plan = self.plan.with_fallback(subject, reason)
         warnings.warn(f"{subject}: {reason}", FallbackWarning, stacklevel=2)
 
-    def _checked(self, values: list[Array]) -> dict[str, Array]:
-        for check, holds in zip(self._checks, values[len(self._outputs) :], strict=True):
-            if not holds and check.fatal:
-                raise FeedError(check.message)
-            if not holds:
-                warnings.warn(check.message, RuntimeWarning, stacklevel=5)
-        return dict(zip(self._outputs, values, strict=False))
+
+def _report(check: Check) -> None:
+    if check.fatal:
+        raise FeedError(check.message)
+    warnings.warn(check.message, RuntimeWarning, stacklevel=6)
+
+
+def _without_graphs(settings: Settings) -> Settings:
+    return replace(settings, cuda=replace(settings.cuda, graphs=False))
 
 
 def _buffer_types(graph: Graph) -> dict[str, TensorType | None]:
@@ -161,9 +249,5 @@ def _loadable(exported: Export) -> Iterator[bytes | Path]:
         yield path
 
 
-def _cause(error: Exception) -> str:
-    return str(error).rpartition("Status Message: ")[2].strip()
-
-
 def _run_failure(error: Exception) -> FeedError:
-    return FeedError(f"the graph cannot run on these inputs: {_cause(error)}")
+    return FeedError(f"the graph cannot run on these inputs: {cause_of(error)}")

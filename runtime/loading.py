@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -15,6 +16,7 @@ from gradir.ir import OptionError, require_choice
 from gradir.ir.errors import DeviceError
 from gradir.ir.options import require_count
 from gradir.passes.backends import CPU_BACKEND, Backend
+from gradir.runtime.gpus import outlive_captures, using
 
 FATAL_ONLY = 4  # failures reach the user as exceptions, not as log lines too
 _CUDNN_SEARCHES = ("exhaustive", "heuristic", "default")
@@ -86,11 +88,39 @@ def open_session(
         options.enable_profiling, options.profile_file_prefix = True, str(settings.trace)
     providers: list[Any] = [CPU_BACKEND.provider]
     if not backend.is_host:
-        providers.insert(0, (backend.provider, _cuda_options(backend.target.index, settings.cuda)))
-    session = ort.InferenceSession(model, options, providers=providers, enable_fallback=0)
+        device = backend.provider, _cuda_options(backend.target.index, settings.cuda)
+        providers = [device] if settings.cuda.graphs else [device, *providers]
+        # onnxruntime would capture around a node on the host, which a replay then never runs.
+        forbid_host = str(int(settings.cuda.graphs))
+        options.add_session_config_entry("session.disable_cpu_ep_fallback", forbid_host)
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    with using(backend.target):
+        session = ort.InferenceSession(model, options, providers=providers, enable_fallback=0)
+        if not backend.is_host:
+            outlive_captures(session)
     if backend.provider not in session.get_providers():
         raise DeviceError(f"onnxruntime fell back from {backend.target} to the CPU")
     return session
+
+
+def cause_of(error: Exception) -> str:
+    """What an error of onnxruntime's says, without the account of where it arose."""
+    message = str(error).rpartition("Status Message: ")[2].strip()
+    from_library = re.search(r"\b(CU[A-Z_]+ failure .*?) ; GPU=", message)
+    return from_library[1] if from_library else message
+
+
+def ops_on_host(session: Any) -> list[str]:
+    """The kinds of node that a session for a GPU has left to the CPU, sorted."""
+    parts = session.get_provider_graph_assignment_info()
+    hosted = (part for part in parts if part.ep_name == CPU_BACKEND.provider)
+    return sorted({node.op_type for part in hosted for node in part.get_nodes()})
+
+
+def inputs_on_host(session: Any) -> list[str]:
+    """The inputs that a session for a GPU reads from host memory, and those that it never reads."""
+    places = zip(session.get_inputs(), session.get_input_memory_infos(), strict=True)
+    return [value.name for value, place in places if place.name != "Cuda"]
 
 
 def optimized_by_onnxruntime(model: bytes) -> bytes:

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 
 from gradir.ir import Array, Graph, GraphError
 from gradir.passes.training import is_training_step
-from gradir.runtime.batches import Batch, Data, as_batches
+from gradir.runtime.batches import Batch, Data, as_batches, batch_size_of
 from gradir.runtime.session import Session
+from gradir.runtime.steps import scalar_outputs
 
 
 @dataclass
@@ -18,9 +19,7 @@ class Means:
     sums: dict[str, float] = field(default_factory=dict)
     examples: int = 0
 
-    def add(self, graph: Graph, batch: Batch, outputs: Mapping[str, Array]) -> None:
-        lengths = (len(batch[name]) for name, tensor in graph.inputs.items() if tensor.ndim)
-        examples = next(lengths, 1)
+    def add(self, graph: Graph, examples: int, outputs: Mapping[str, Array]) -> None:
         sums = {name: float(outputs[name].item()) * examples for name in scalar_outputs(graph)}
         self.merge(Means(sums, examples))
 
@@ -33,10 +32,6 @@ class Means:
         return {name: total / self.examples for name, total in self.sums.items() if self.examples}
 
 
-def scalar_outputs(graph: Graph) -> list[str]:
-    return [name for name, tensor in graph.outputs.items() if tensor.size == 1]
-
-
 def evaluate(session: Session, data: Data, *, batch_size: int | None = None) -> dict[str, float]:
     """The mean of each scalar output over `data`, which is given as to `train`."""
     require_evaluation(session)
@@ -44,9 +39,10 @@ def evaluate(session: Session, data: Data, *, batch_size: int | None = None) -> 
 
 
 def measure(session: Session, batches: Iterable[Batch]) -> Means:
-    means = Means()
+    means, graph = Means(), session.graph
     for batch in batches:
-        means.add(session.graph, batch, session.run(batch))
+        outputs = session.run(batch)
+        means.add(graph, batch_size_of(batch, graph.inputs), outputs)
     return means
 
 

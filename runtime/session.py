@@ -20,6 +20,7 @@ from gradir.runtime.loading import CudaOptions, Settings
 from gradir.runtime.planning import make_plan
 from gradir.runtime.program import Program
 from gradir.runtime.state import StateBuffers
+from gradir.runtime.steps import RunningStep
 from gradir.runtime.tuning import DeviceTimer
 
 
@@ -46,6 +47,7 @@ class Session:
         self._is_bound = bool(graph.updates) or not backend.is_host
         self._buffers = StateBuffers({name: graph.state[name] for name in graph.updates}, backend)
         self._lock = threading.RLock()
+        self._running: RunningStep | None = None
         inputs = self.graph.inputs
         if graph.memory is not None and all(x.type.is_static for x in inputs.values()):
             # A memory mode that cannot be carried out is reported now, not by the first run.
@@ -66,25 +68,33 @@ class Session:
     def state(self) -> dict[str, Array]:
         """A copy of all state as it is now, parameters included."""
         with self._lock:
-            changed = self._buffers.read()
-            initial = self.graph.state
-            return {k: changed[k] if k in changed else initial[k].copy() for k in initial}
+            self._settle()
+            return self._finished_state()
 
     def load_state(self, state: Mapping[str, ArrayLike]) -> None:
         """Set the state tensors that `state` names. If one does not fit, none changes."""
         with self._lock:
+            self._settle()
             graph = self.graph.with_state(state)
             given = [name for name in graph.state if name in state]
             self._buffers.write({k: graph.state[k] for k in given if k in graph.updates})
             if any(name not in graph.updates for name in given):  # it is compiled in
                 self._program = Program(graph, self._options, self.settings)
 
-    def run(self, feeds: Mapping[str, ArrayLike] | None = None) -> dict[str, Array]:
-        """The outputs for these inputs. A training step advances the state, unless it fails."""
+    def run(
+        self, feeds: Mapping[str, Any] | None = None, *, on_device: bool = False
+    ) -> dict[str, Any]:
+        """The outputs for these inputs. A training step advances the state, unless it fails.
+
+        A feed may be on the session's GPU already, if it exports DLPack. With `on_device` the
+        outputs stay there, as new arrays that export DLPack. Otherwise they are NumPy arrays.
+        """
         with self._lock:
             given = {} if feeds is None else feeds
             if self._is_bound:
-                outputs = self._program.step(given, self._buffers)
+                if self._running:
+                    self._settle()
+                outputs = self._program.step(given, self._buffers, on_device)
                 self._buffers.swap()
                 return outputs
             arrays, executable = self._program.prepare(given, self._buffers)
@@ -92,11 +102,44 @@ class Session:
 
     def optimized(self, sizes: Mapping[str, int]) -> Graph:
         """The optimised graph of standard ops, for these values of the named sizes."""
-        return optimize(self._program.specialized(sizes, self._buffers), self._options)
+        return optimize(self._specialized(sizes), self._options)
 
     def plan(self, sizes: Mapping[str, int] | None = None) -> Plan:
         """What the next run launches, for these values of the named sizes."""
-        return make_plan(self._program.specialized(sizes or {}, self._buffers), self._options)
+        return make_plan(self._specialized(sizes or {}), self._options)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} on {self.device} of {self.graph!r}>"
+
+    def _specialized(self, sizes: Mapping[str, int]) -> Graph:
+        with self._lock:
+            self._settle()
+            return self._program.specialized(sizes, self._buffers)
+
+    def _finished_state(self) -> dict[str, Array]:
+        """The state without the work of a step that is still running."""
+        with self._lock:
+            changed, initial = self._buffers.read(), self.graph.state
+            return {k: changed[k] if k in changed else initial[k].copy() for k in initial}
+
+    def _settle(self) -> None:
+        """Wait for the step that is running, so that nobody sees it half done."""
+        if self._running:
+            self._running.fetch()
+            self._running = None
+
+    def _start(self, feeds: Mapping[str, Any], after: RunningStep | None) -> RunningStep:
+        """Upload `feeds` while the step `after` runs, and launch theirs once it has succeeded."""
+        with self._lock:
+            if self._program.switches or self._running is not after:
+                self._settle()
+            arrays, executable = self._program.prepare(feeds, self._buffers)
+            side = self._running.next_side if self._running else self._buffers.side
+            executable.upload(arrays, self._buffers, side)
+            if after:
+                after.require_success()
+            step = self._running = RunningStep(executable, self._buffers)
+            step.launch()
+            if after:
+                after.fetch()
+            return step

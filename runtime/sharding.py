@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gradir.ir import INT64, Array, Graph, GraphError, Target
+from gradir.ir import INT64, Graph, GraphError, Target
 from gradir.ir.errors import DeviceError, FeedError, GradirError
 from gradir.ir.options import require_count
 from gradir.passes.batch_growth import refuse_batch_sums
@@ -84,7 +84,9 @@ class ShardedSession(Session):
             if self.graph is not graph:  # frozen state is compiled into the parts
                 self.__dict__.pop("_parts", None)
 
-    def run(self, feeds: Mapping[str, ArrayLike] | None = None) -> dict[str, Array]:
+    def run(
+        self, feeds: Mapping[str, Any] | None = None, *, on_device: bool = False
+    ) -> dict[str, Any]:
         """One step on the whole batch. If it fails on one rank, it fails on all."""
         with self._lock:
             gradient, update = self._parts
@@ -103,7 +105,7 @@ class ShardedSession(Session):
             self._ranks.add_up(total)
             if total[-1]:
                 raise next(filter(None, self._ranks.gather(failure)))
-            outputs = update.step({VECTOR: total}, self._buffers)
+            outputs = update.step({VECTOR: total}, self._buffers, on_device)
             self._buffers.swap()
             return outputs
 

@@ -15,14 +15,15 @@ from gradir.files import PathLike
 from gradir.ir import Array, GraphError, OptionError
 from gradir.ir.errors import FeedError, GradirError
 from gradir.ir.options import require_count
-from gradir.runtime.batches import Batches, Data, as_batches, fixed_batch_size
+from gradir.runtime.batches import Batch, Batches, Data, as_batches, batch_size_of, fixed_batch_size
 from gradir.runtime.interrupts import deferred_interrupts
-from gradir.runtime.metrics import Means, measure, require_evaluation, scalar_outputs
+from gradir.runtime.metrics import Means, measure, require_evaluation
 from gradir.runtime.progress import ProgressBar
 from gradir.runtime.ranks import Ranks
 from gradir.runtime.resuming import History, Position, RunFile
 from gradir.runtime.session import Session
 from gradir.runtime.sharding import ShardedSession, ranks_of
+from gradir.runtime.steps import RunningStep, scalar_outputs
 
 
 def train(
@@ -110,10 +111,18 @@ class _Loop:
     at: Position
     bar: ProgressBar
     interrupts: list[int]
+    unrecorded: tuple[RunningStep, int] | None = None
+    """On a GPU, the step that the position counts but the means lack, and its batch size."""
 
     def run(self, epochs: int) -> None:
         if self.at.step:
             self.bar.say(f"resuming after step {self.at.step}")
+        try:
+            self._run(epochs)
+        finally:  # if a later batch is bad, this step's failure is still the first
+            self._catch_up()
+
+    def _run(self, epochs: int) -> None:
         for _ in self._advance(epochs):
             if self.ranks.any(bool(self.interrupts)):
                 self.ranks.from_first(lambda: self._save(finished=False))
@@ -127,18 +136,45 @@ class _Loop:
 
     def _advance(self, epochs: int) -> Iterator[None]:
         """Train, and pause wherever the position and the state agree."""
-        at, graph = self.at, self.session.graph
+        at, session = self.at, self.session
+        is_plain = getattr(session.run, "__func__", None) is Session.run  # or else call the user's
+        take_step = self._start_step if is_plain and session.device != "cpu" else self._run_step
         while at.epoch < epochs:
             for batch in self.batches.epoch(at.epoch, at.batch):
-                outputs = self.session.run(batch)
-                at.batch, at.step = at.batch + 1, at.step + 1
-                at.means.add(graph, batch, outputs)
-                if not all(math.isfinite(outputs[name].item()) for name in scalar_outputs(graph)):
-                    self._sound_state()
+                take_step(batch)
                 self.bar.show_batch(at.epoch, at.batch, at.means.result())
                 yield
+            self._catch_up()
             self._finish_epoch()
             yield
+
+    def _run_step(self, batch: Batch) -> None:
+        outputs = self.session.run(batch)
+        self.at.batch, self.at.step = self.at.batch + 1, self.at.step + 1
+        self._record(outputs, batch_size_of(batch, self.session.graph.inputs))
+
+    def _start_step(self, batch: Batch) -> None:
+        """Leave the GPU working on this batch, and meanwhile record the step before."""
+        previous, examples = self.unrecorded or (None, 0)
+        step = self.session._start(batch, previous)
+        self.unrecorded = None
+        if previous:
+            self._record(previous.scalars(), examples)
+        self.unrecorded = step, batch_size_of(batch, self.session.graph.inputs)
+        self.at.batch, self.at.step = self.at.batch + 1, self.at.step + 1
+
+    def _catch_up(self) -> None:
+        if self.unrecorded:
+            (step, examples), self.unrecorded = self.unrecorded, None
+            with self.session._lock:
+                self.session._settle()
+            self._record(step.scalars(), examples)
+
+    def _record(self, outputs: Mapping[str, Array], examples: int) -> None:
+        graph = self.session.graph
+        self.at.means.add(graph, examples, outputs)
+        if not all(math.isfinite(outputs[name].item()) for name in scalar_outputs(graph)):
+            self._sound_state()
 
     def _finish_epoch(self) -> None:
         at = self.at
@@ -153,13 +189,14 @@ class _Loop:
         at.epoch, at.batch, at.means = at.epoch + 1, 0, Means()
 
     def _save(self, *, finished: bool) -> None:
+        self._catch_up()
         state = self._sound_state()
         if self.file:
             self.file.save(state, self.at, finished=finished)
 
     def _sound_state(self) -> dict[str, Array]:
         """The state, unless training has ruined it. A skipped float16 step has not."""
-        state, graph = self.session.state, self.session.graph
+        state, graph = self.session._finished_state(), self.session.graph
         for name in graph.parameters:
             if name in graph.updates and not np.isfinite(state[name]).all():
                 raise GradirError(

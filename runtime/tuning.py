@@ -15,6 +15,7 @@ from gradir.ir import Graph
 from gradir.onnx.export import export
 from gradir.passes.backends import Backend
 from gradir.runtime.cache import cached, processor
+from gradir.runtime.gpus import using
 from gradir.runtime.loading import Settings, open_session
 
 _LEAST_RUNS, _MOST_RUNS, _SECONDS = 3, 50, 0.1
@@ -34,7 +35,8 @@ class DeviceTimer:
         model = export(graph, self._backend.target, for_session=True).model.SerializeToString()
         key = self._context + hashlib.sha256(model).digest()
         if key not in self._known:
-            text = cached("tuning", key, lambda: repr(self._measure(graph, model)).encode())
+            with using(self._backend.target):
+                text = cached("tuning", key, lambda: repr(self._measure(graph, model)).encode())
             self._known[key] = float(text)
         return self._known[key]
 

@@ -1,15 +1,47 @@
+import gc
 import os
+from functools import partial
 
 import onnxruntime as ort
 import pytest
 
 from gradir.ir import CUDA
+from gradir.runtime import CudaOptions, session
 from gradir.runtime.devices import cuda_problem
+from gradir.runtime.gpus import free_memory
+
+GPU_BYTES_PER_WORKER = 3 * 2**30  # a CUDA context, the libraries' handles, and one test's sessions
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and (problem := cuda_problem(CUDA)):
         pytest.skip(problem)
+
+
+@pytest.hookimpl(wrapper=True, optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """No more workers than the GPU has room for."""
+    workers = yield
+    if cuda_problem(CUDA):
+        return workers
+    return max(1, min(workers, free_memory(CUDA) // GPU_BYTES_PER_WORKER))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def exact_and_frugal_on_cuda():
+    """Unless a test asks, float32 is not rounded to TF32, and cuDNN tries no large workspaces."""
+    options = partial(CudaOptions, tf32=False, cudnn_search="heuristic", cudnn_max_workspace=False)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(session, "CudaOptions", options)
+        yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def free_the_gpu():
+    """A session in a reference cycle, such as a traceback's, holds its arena until a collection."""
+    yield
+    if not cuda_problem(CUDA):
+        gc.collect()
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -15,9 +15,9 @@ def lowest_requirements(pyproject: Path) -> list[str]:
     extras = project["optional-dependencies"]
     declared = [*project["dependencies"], *(line for name in EXTRAS for line in extras[name])]
     pins = {
-        line.split(";")[0].replace("onnxruntime-gpu", "onnxruntime").replace(">=", "==")
+        line.split(";")[0].replace(">=", "==")
         for line in declared
-        if not line.startswith("gradir[")
+        if not line.startswith(("gradir[", "onnxruntime-gpu"))
     }
     return [*sorted(pins), *TOOLS]
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,6 +18,15 @@ def bind(
     inputs: Mapping[str, Tensor], feeds: Mapping[str, ArrayLike]
 ) -> tuple[dict[str, Array], dict[str, int]]:
     """The feeds in the inputs' element types, and the value of each named size."""
+    return bind_with(conform, inputs, feeds)
+
+
+def bind_with(
+    accept: Callable[[str, Any, TensorType], Any],
+    inputs: Mapping[str, Tensor],
+    feeds: Mapping[str, ArrayLike],
+) -> tuple[dict[str, Any], dict[str, int]]:
+    """As `bind`, with `accept` in the place of `conform`. Its results need only have a shape."""
     if not isinstance(feeds, Mapping):
         raise FeedError(
             f"feeds must be a dict from input names to arrays, not {type(feeds).__name__}",
@@ -25,13 +35,13 @@ def bind(
     for name in feeds:
         if name not in inputs:
             raise FeedError(f"the graph has no input named {name!r}", hint=suggest(name, inputs))
-    arrays: dict[str, Array] = {}
+    arrays: dict[str, Any] = {}
     sizes: dict[str, int] = {}
     sources: dict[str, str] = {}
     for name, tensor in inputs.items():
         if name not in feeds:
             raise FeedError(f"input {name!r} ({tensor.type}) was not fed")
-        array = arrays[name] = conform(f"input {name!r}", feeds[name], tensor.type)
+        array = arrays[name] = accept(f"input {name!r}", feeds[name], tensor.type)
         for dim, size in zip(tensor.shape, array.shape, strict=True):
             if isinstance(dim, Symbolic) and dim.name:
                 source = sources.setdefault(dim.name.text, name)
@@ -61,22 +71,34 @@ def batch_names(inputs: Mapping[str, Tensor]) -> set[str]:
 
 def conform(label: str, value: ArrayLike, wanted: TensorType) -> Array:
     """`value` as a contiguous array of the wanted element type, rank and fixed sizes."""
-    try:
-        array = np.asarray(value)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise FeedError(f"{label} is not an array: {error}") from None
+    array = host_array(label, value)
     if not is_numeric(array.dtype):
         raise FeedError(f"{label} must hold numbers, but holds {array.dtype}")
-    if array.shape != wanted.shape:
-        mismatch = f"{label} must be {wanted}, but has shape {array.shape}"
-        if array.ndim != wanted.ndim:
-            raise FeedError(f"{mismatch}: rank {array.ndim} instead of {wanted.ndim}")
-        for axis, (dim, size) in enumerate(zip(wanted.shape, array.shape, strict=True)):
-            if isinstance(dim, int) and dim != size:
-                raise FeedError(f"{mismatch}: size {size} instead of {dim} on axis {axis}")
+    require_shape(label, array.shape, wanted)
     if array.dtype != wanted.dtype:
         array = _convert(label, array, wanted.dtype)
     return array if array.flags.c_contiguous else np.array(array, order="C")
+
+
+def host_array(label: str, value: Any) -> Array:
+    """Whatever NumPy takes for an array, and whatever exports host memory through DLPack."""
+    only_dlpack = hasattr(value, "__dlpack__") and not hasattr(value, "__array__")
+    try:
+        return np.from_dlpack(value) if only_dlpack else np.asarray(value)
+    except (TypeError, ValueError, RuntimeError, BufferError) as error:
+        raise FeedError(f"{label} is not an array: {error}") from None
+
+
+def require_shape(label: str, shape: tuple[int, ...], wanted: TensorType) -> None:
+    """The wanted rank and fixed sizes."""
+    if shape == wanted.shape:
+        return
+    mismatch = f"{label} must be {wanted}, but has shape {shape}"
+    if len(shape) != wanted.ndim:
+        raise FeedError(f"{mismatch}: rank {len(shape)} instead of {wanted.ndim}")
+    for axis, (dim, size) in enumerate(zip(wanted.shape, shape, strict=True)):
+        if isinstance(dim, int) and dim != size:
+            raise FeedError(f"{mismatch}: size {size} instead of {dim} on axis {axis}")
 
 
 def _convert(label: str, array: Array, dtype: DType) -> Array:

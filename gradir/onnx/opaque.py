@@ -40,6 +40,17 @@ class Opaque(Op):
     def remark(self) -> str:
         return self.reason
 
+    @property
+    def may_be_random(self) -> bool:
+        """Whether equal operands may give other results. Nothing is known of other domains."""
+        graphs = [ModelProto.FromString(self.fragment).graph]
+        for graph in graphs:
+            for node in graph.node:
+                if node.domain or node.op_type.startswith((*RANDOM_OPS, "Dropout")):
+                    return True
+                graphs += subgraphs(node)
+        return False
+
     def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
         for operand, dtype in zip(operands, self.operand_dtypes, strict=True):
             if operand.dtype != dtype:

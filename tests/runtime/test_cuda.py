@@ -1,6 +1,7 @@
-"""The CUDA path: kernels by table, the session's protocol by a stand-in, and values on a GPU."""
+"""The CUDA path: kernels by table, and values on a GPU."""
 
-from types import SimpleNamespace
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnxruntime as ort
@@ -10,7 +11,9 @@ import gradir as gr
 from gradir.ir import CUDA
 from gradir.onnx import export
 from gradir.ops.slicing import Pad
-from gradir.runtime import CudaOptions, devices
+from gradir.ops.trigonometry import Tan
+from gradir.runtime import CudaOptions, train
+from tests.support import trainee
 from tests.support.checks import assert_all_close
 from tests.support.cuda_kernels import KERNELS, kernels_needed
 from tests.support.networks import image_batch, image_step
@@ -43,10 +46,7 @@ def test_cuda_agrees_with_the_cpu(row):
 @pytest.mark.gpu
 @pytest.mark.parametrize("graphs", [False, True])
 def test_training_on_cuda_follows_the_cpu(graphs):
-    assert_follows_the_cpu(CudaOptions(tf32=False, graphs=graphs))
-
-
-def assert_follows_the_cpu(options):
+    options = CudaOptions(tf32=False, graphs=graphs)
     cuda, cpu = (gr.compile(image_step(), device=d, cuda=options) for d in ("cuda", "cpu"))
     for seed, size in enumerate([2, 2, 3, 2, 2]):
         assert_all_close(cuda.run(image_batch(size, seed)), cpu.run(image_batch(size, seed)), 1e-4)
@@ -54,79 +54,99 @@ def assert_follows_the_cpu(options):
     assert cuda.state["optimizer.step"] == 5
 
 
-@pytest.fixture
-def fake_gpu(monkeypatch):
-    """The CPU, behaving as onnxruntime documents CUDA graphs: the first run of each graph id
-    executes three times, and later ones use the buffers of that run whatever is bound."""
-    gpu = SimpleNamespace(opened=[], accepts_graphs=True, works=True)
-    from_numpy = ort.OrtValue.ortvalue_from_numpy
-
-    class Session(ort.InferenceSession):
-        def __init__(self, model, options, providers, **others):
-            self.cuda, self.captured = providers[0][1] if len(providers) > 1 else {}, {}
-            if self.cuda.get("enable_cuda_graph") and not gpu.accepts_graphs:
-                raise RuntimeError("not all nodes are on CUDA")
-            super().__init__(model, options, providers=providers[-1:], **others)
-            gpu.opened += [self.cuda] if self.cuda else []
-
-        def get_providers(self):
-            return ["CUDAExecutionProvider"] * gpu.works + super().get_providers()
-
-        def run_with_iobinding(self, binding, options):
-            if self.cuda.get("enable_cuda_graph"):
-                graph = options.get_run_config_entry("gpu_graph_id")
-                for _ in range(2 * (graph not in self.captured)):
-                    super().run_with_iobinding(binding)
-                binding = self.captured.setdefault(graph, binding)
-            super().run_with_iobinding(binding)
-
-    monkeypatch.setattr(devices, "cuda_problem", lambda target: None)
-    monkeypatch.setattr(ort, "InferenceSession", Session)
-    monkeypatch.setattr(ort.OrtValue, "ortvalue_from_numpy", lambda array, *_: from_numpy(array))
-    return gpu
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_integers_are_padded_without_the_op_that_cuda_lacks(device):
+    values = np.arange(6).reshape(2, 3) + 2**60
+    graph = gr.Graph({"y": Pad(((1, 0), (-1, 2)))(gr.input("x", ("n", 3), "int64"))})
+    model = export(graph, CUDA).model
+    assert kernels_needed(model) <= KERNELS
+    session = ort.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
+    for found in (session.run(None, {"x": values})[0], run_on(device, graph, x=values)["y"]):
+        np.testing.assert_array_equal(found, np.pad(values[:, 1:], [(1, 0), (0, 2)]))
 
 
-def test_capturing_a_graph_advances_the_state_once(fake_gpu):
-    assert_follows_the_cpu(CudaOptions())
-    assert [options["enable_cuda_graph"] for options in fake_gpu.opened] == [1, 1]
+def run_on(device, graph, **feeds):
+    return gr.compile(graph, device=device).run(feeds)
 
 
-def test_a_model_that_cannot_be_captured_still_runs(fake_gpu):
-    fake_gpu.accepts_graphs = False
-    assert_follows_the_cpu(CudaOptions())
-    assert [options["enable_cuda_graph"] for options in fake_gpu.opened] == [0, 0]
+@pytest.mark.gpu
+def test_a_training_step_is_replayed():
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "runs are not replayed")
+        session = gr.compile(image_step(), device="cuda", kernels="portable")
+        losses = [session.run(image_batch(2))["loss"] for _ in range(6)]
+    assert losses == sorted(set(map(float, losses)), reverse=True)
 
 
-def test_control_flow_is_not_captured(fake_gpu):
-    x = gr.input("x", ())
-    session = gr.compile(gr.Graph({"y": gr.cond(x > 0, lambda: x * 2, lambda: -x)}))
-    assert [session.run({"x": value})["y"] for value in (1, -3)] == [2, 3]
-    assert (session.device, fake_gpu.opened[0]["enable_cuda_graph"]) == ("cuda", 0)
+@pytest.mark.gpu
+def test_a_node_on_the_host_sees_each_runs_feeds():
+    x, w = gr.input("x", (3,)), gr.input("w", (3,))
+    session = gr.compile(gr.Graph({"y": Tan()(x), "z": -w}), device="cuda")
+    with pytest.warns(gr.FallbackWarning, match="the host runs Tan"):
+        for values in np.random.default_rng(0).random((4, 3), np.float32):
+            found = session.run({"x": values, "w": values})
+            assert_all_close(found, {"y": np.tan(values), "z": -values}, 1e-5)
 
 
-def test_the_options_reach_the_provider(fake_gpu):
-    options = CudaOptions(tf32=False, graphs=False, cudnn_search="heuristic")
-    gr.compile(image_step(), device="cuda:1", cuda=options).run(image_batch(1))
-    assert fake_gpu.opened == [
-        {
-            "device_id": 1,
-            "use_tf32": 0,
-            "enable_cuda_graph": 0,
-            "cudnn_conv_algo_search": "HEURISTIC",
-            "cudnn_conv_use_max_workspace": 1,
-        }
+@pytest.mark.gpu
+def test_arrays_stay_on_the_gpu_from_one_run_to_the_next():
+    x, flags = gr.input("x", ("n", 3)), gr.input("flags", ("n", 3), "bool")
+    session = gr.compile(gr.Graph({"y": gr.where(flags, x * 2, x), "next": ~flags}), device="cuda")
+    start = np.arange(6, dtype="f").reshape(2, 3)
+    results = [{"y": ort.OrtValue.ortvalue_from_numpy(start, "cuda"), "next": start > 2}]
+    for _ in range(4):
+        feeds = {"x": results[-1]["y"], "flags": results[-1]["next"]}
+        results.append(session.run(feeds, on_device=True))
+    assert results[-1]["y"].__dlpack_device__() == (2, 0)
+    assert [result["y"].numpy().tolist() for result in results[::2]] == [
+        (start * factor).tolist() for factor in (1, 2, 4)
     ]
 
 
-def test_a_silent_fallback_to_the_cpu_is_an_error(fake_gpu):
-    fake_gpu.works = False
-    with pytest.raises(gr.DeviceError, match="fell back from cuda to the CPU"):
-        gr.compile(image_step(), device="cuda").run(image_batch(1))
+@pytest.mark.gpu
+def test_a_tensor_that_torch_is_still_computing_is_waited_for():
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("this torch has no CUDA")
+    session = gr.compile(gr.Graph({"y": gr.input("x", (4, 4)) + 1}), device="cuda")
+    x = torch.zeros(4, 4, device="cuda")
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for done in range(1, 4):
+            torch.cuda._sleep(100_000_000)
+            y = session.run({"x": x.add_(1)}, on_device=True)["y"]
+            assert torch.from_dlpack(y).unique().tolist() == [done + 1]
+    for wrong, cause in [(x.T, "not contiguous"), (x.double(), "must be float32, but is float64")]:
+        with pytest.raises(gr.FeedError, match=cause):
+            session.run({"x": wrong})
 
 
-def test_integers_are_padded_without_the_op_that_cuda_lacks(fake_gpu):
-    values = np.arange(6).reshape(2, 3) + 2**60
-    graph = gr.Graph({"y": Pad(((1, 0), (-1, 2)))(gr.input("x", ("n", 3), "int64"))})
-    assert kernels_needed(export(graph, CUDA).model) <= KERNELS
-    found = gr.compile(graph, device="cuda").run({"x": values})
-    assert_all_close(found, {"y": np.pad(values[:, 1:], [(1, 0), (0, 2)])})
+@pytest.mark.gpu
+@pytest.mark.parametrize("graphs", [False, True])
+def test_the_training_loop_equals_single_runs(graphs):
+    options = {"device": "cuda", "cuda": CudaOptions(graphs=graphs)}
+    looped, single = (gr.compile(trainee.step(0.3), **options) for _ in range(2))
+    batches = [{k: v[i : i + 10] for k, v in trainee.DATA.items()} for i in range(0, 43, 10)]
+    history = train(looped, batches, epochs=3, progress=False)
+    losses = [[single.run(batch)["loss"] for batch in batches] for _ in range(3)]
+    expected = np.average(losses, axis=1, weights=[10, 10, 10, 10, 3])
+    np.testing.assert_allclose(history["loss"], expected, rtol=1e-5)
+    assert_all_close(looped.state, single.state, 1e-5)
+
+    bad = batches[1] | {"labels": np.full(10, 3)}
+    with pytest.raises(gr.FeedError, match="label is outside"):
+        train(looped, [batches[0], bad, batches[2]], progress=False)
+    single.run(batches[0])
+    assert_all_close(looped.state, single.state, 1e-5)
+
+
+@pytest.mark.gpu
+def test_threads_compile_capture_and_drop_sessions_at_once():
+    def losses(device):
+        session = gr.compile(image_step(), device=device, cuda=EXACT, kernels="portable")
+        return [session.run(image_batch(2 + seed // 3, seed))["loss"] for seed in range(6)]
+
+    with warnings.catch_warnings(), ThreadPoolExecutor(3) as pool:
+        warnings.filterwarnings("error", "runs are not replayed")
+        found = list(pool.map(losses, ["cuda"] * 6))
+    np.testing.assert_allclose(found, [losses("cpu")] * 6, rtol=1e-3)

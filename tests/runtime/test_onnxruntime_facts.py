@@ -7,8 +7,7 @@ import onnxruntime as ort
 import gradir as gr
 from gradir.onnx import export
 from gradir.ops.activation import Step
-from gradir.passes.backends import CPU_BACKEND
-from gradir.runtime.state import Buffer
+from gradir.runtime.state import HostBuffer
 from tests.support.checks import run_exported
 from tests.support.table import all_rows, value_graph
 
@@ -25,7 +24,7 @@ def test_a_bound_output_is_written_in_place_even_if_it_is_constant_or_a_copy():
         copy = Identity(x)
         fixed = Identity(c)
     }""")
-    x, copy, fixed = (Buffer(np.zeros(2, "f"), CPU_BACKEND) for _ in range(3))
+    x, copy, fixed = (HostBuffer(np.zeros(2, "f")) for _ in range(3))
     binding = session.io_binding()
     binding.bind_ortvalue_input("x", x.value)
     binding.bind_ortvalue_output("copy", copy.value)

@@ -16,7 +16,7 @@ def test_one_inference_session_serves_threads_with_their_own_shapes(monkeypatch)
     with ThreadPoolExecutor(6) as pool:
         results = list(pool.map(lambda x: session.run({"x": x})["y"], batches))
     for x, result in zip(batches, results, strict=True):
-        np.testing.assert_allclose(result, np.tanh(x @ weights), atol=5e-3)  # TF32 on CUDA
+        np.testing.assert_allclose(result, np.tanh(x @ weights), atol=1e-5)
 
 
 def test_a_run_sees_the_old_weights_or_the_new_but_no_mixture():

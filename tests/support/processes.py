@@ -16,7 +16,7 @@ def run_python(*arguments, cwd, ranks=1):
     return subprocess.run(
         [*launcher, sys.executable, *map(str, arguments)],
         cwd=cwd,
-        env=os.environ | {"PYTHONPATH": str(ROOT)},
+        env=os.environ | {"PYTHONPATH": str(ROOT), "NVIDIA_TF32_OVERRIDE": "0"},
         capture_output=True,
         text=True,
         timeout=300,
