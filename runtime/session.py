@@ -39,7 +39,7 @@ class Session:
     ) -> None:
         require_graph(graph, "compiled")
         refuse_bfloat16_interface(graph)
-        self.settings = Settings(threads=threads, cuda=CudaOptions() if cuda is None else cuda)
+        self.settings = Settings(threads=threads, cuda=Settings.cuda if cuda is None else cuda)
         backend = backend_for(require_device(device))
         timer = DeviceTimer(backend, self.settings) if tune else None
         self._options = Options(backend=backend, timer=timer, **options)

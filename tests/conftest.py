@@ -1,14 +1,13 @@
 import gc
 import os
-from functools import partial
 
 import onnxruntime as ort
 import pytest
 
 from gradir.ir import CUDA
-from gradir.runtime import CudaOptions, session
 from gradir.runtime.devices import cuda_problem
 from gradir.runtime.gpus import free_memory
+from gradir.runtime.loading import Settings
 
 GPU_BYTES_PER_WORKER = 3 * 2**30  # a CUDA context, the libraries' handles, and one test's sessions
 
@@ -30,9 +29,10 @@ def pytest_xdist_auto_num_workers():
 @pytest.fixture(autouse=True, scope="session")
 def exact_and_frugal_on_cuda():
     """Unless a test asks, float32 is not rounded to TF32, and cuDNN tries no large workspaces."""
-    options = partial(CudaOptions, tf32=False, cudnn_search="heuristic", cudnn_max_workspace=False)
+    changes = {"tf32": False, "cudnn_search": "heuristic", "cudnn_max_workspace": False}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(session, "CudaOptions", options)
+        for name, value in changes.items():
+            patch.setitem(vars(Settings.cuda), name, value)
         yield
 
 
