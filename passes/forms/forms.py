@@ -6,7 +6,7 @@ and merged by the rewrite driver.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -24,10 +24,13 @@ from gradir.passes.forms.tiles import (
     TiledAxis,
     TransformTiles,
     TransformWindows,
+    multiply_digits,
 )
 from gradir.passes.forms.zeros import nonzero_outputs
 
 _TILES = (2, 3, 4, 8, 16)
+_MOST_JOINT_TAPS = 16
+"""A larger filter is transformed one axis at a time, which takes far fewer multiplications."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,7 @@ class Tiled(Form):
             # Both gradients then share the windows of dy. Nothing transformed has to be kept from
             # the forward pass, and no overlapping windows have to be added up.
             axes, read = tuple(axis.backwards() for axis in axes), Part.OUTPUT
-        weights = joint_matrix([axis.algorithm.filters for axis in axes])
+        weights = [axis.algorithm.filters for axis in axes]
 
         def tiled(part: Part) -> Tensor:
             if part is Part.FILTER:
@@ -207,17 +210,30 @@ def from_taps_first(w: Tensor) -> Tensor:
     return ops.transpose(w, [w.ndim - 1, w.ndim - 2, *range(w.ndim - 2)])
 
 
-def _spread_filter(weights: Array, w: Tensor) -> Tensor:
-    """From (O, C, *kernel) to (products, C, O)."""
-    filters, channels = w.shape[:2]
-    taps = to_taps_first(w).reshape(weights.shape[1], channels * filters)
-    return (weights @ taps if weights.size > 1 else taps).reshape(len(weights), channels, filters)
+def _spread_filter(weights: Sequence[Array], w: Tensor) -> Tensor:
+    """From (O, C, *kernel) to (products, C, O), by a matrix for each axis."""
+    (filters, channels, *kernel), taps = w.shape, to_taps_first(w)
+    if int(product(kernel)) > _MOST_JOINT_TAPS:
+        spread = multiply_digits(_reverse_kernel_axes(taps), weights[::-1], channels * filters)
+    else:
+        joint = joint_matrix(weights)
+        spread = (
+            joint @ taps.reshape(product(kernel), channels * filters) if joint.size > 1 else taps
+        )
+    return spread.reshape(product(map(len, weights)), channels, filters)
 
 
-def _collect_filter(weights: Array, spread: Tensor, geometry: Geometry) -> Tensor:
+def _collect_filter(weights: Sequence[Array], spread: Tensor, geometry: Geometry) -> Tensor:
     """The adjoint of `_spread_filter`."""
-    flat = spread.reshape(len(weights), product(spread.shape[1:]))
-    taps = (weights.T @ flat if weights.size > 1 else flat).reshape(
-        *geometry.window.kernel, *spread.shape[1:]
-    )
-    return from_taps_first(taps)
+    kernel, (products, *matrix) = geometry.window.kernel, spread.shape
+    if int(product(kernel)) > _MOST_JOINT_TAPS:
+        taps = multiply_digits(spread, [each.T for each in weights[::-1]], product(matrix))
+        return from_taps_first(_reverse_kernel_axes(taps.reshape(*kernel[::-1], *matrix)))
+    joint = joint_matrix(weights)
+    taps = joint.T @ spread.reshape(products, product(matrix)) if joint.size > 1 else spread
+    return from_taps_first(taps.reshape(*kernel, *matrix))
+
+
+def _reverse_kernel_axes(taps: Tensor) -> Tensor:
+    """The products have the last axis outermost, and a filter has it innermost."""
+    return ops.transpose(taps, [*reversed(range(taps.ndim - 2)), taps.ndim - 2, taps.ndim - 1])

@@ -164,13 +164,7 @@ class _TileCells(TileTransform):
     def _multiply(self, y: Tensor, matrices: list[Array], rest: Dim) -> Tensor:
         """Each axis' matrix along its digit."""
         matrices = [reduce(np.kron, matrices[::-1])] if self._is_joint else matrices[::-1]
-        sizes = [matrix.shape[1] for matrix in matrices]
-        for index, matrix in enumerate(matrices):
-            if matrix.size > 1:
-                after = product(sizes[index + 1 :]) * rest
-                y = matrix @ y.reshape(product(sizes[:index]), sizes[index], after)
-            sizes[index] = len(matrix)
-        return y
+        return multiply_digits(y, matrices, rest)
 
 
 class TransformTiles(_TileCells):
@@ -219,6 +213,17 @@ class RestoreTiles(_TileCells):
             for table in (own, zero)
         ]
         return TakeCleared()(cells.reshape(product(digits), y.shape[-1]), keep, *tables)
+
+
+def multiply_digits(y: Tensor, matrices: Sequence[Array], rest: Dim) -> Tensor:
+    """Each matrix along its own one of the leading digits of `y`. The shape is left open."""
+    sizes = [matrix.shape[1] for matrix in matrices]
+    for index, matrix in enumerate(matrices):
+        if matrix.size > 1:
+            after = product(sizes[index + 1 :]) * rest
+            y = matrix @ y.reshape(product(sizes[:index]), sizes[index], after)
+        sizes[index] = len(matrix)
+    return y
 
 
 def _permute(x: Tensor, digits: Shape, order: Sequence[int]) -> Tensor:
