@@ -14,6 +14,7 @@ from gradir.files import PathLike, write_atomically
 from gradir.ir import Array, Graph
 from gradir.ir.errors import FileError
 from gradir.ir.types import type_of_array
+from gradir.ops.random import COUNTER, SEED
 from gradir.passes.training import is_training_step
 from gradir.runtime.arrays import read_safetensors
 from gradir.runtime.session import Session
@@ -53,6 +54,8 @@ class Checkpoint:
         """Only a graph that trains must account for all of the state, moments included."""
         foreign = f"{path} belongs to another model or optimizer"
         for name, tensor in graph.variables.items():
+            if name in (SEED, COUNTER) and name not in self.state:
+                continue  # imported random ops had no state in release 0.1
             if name not in self.state:
                 raise FileError(f"{foreign}: it has no {name!r}")
             if (found := type_of_array(self.state[name])) != tensor.type:

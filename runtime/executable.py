@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import secrets
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -10,14 +11,18 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from onnx import ModelProto, helper
+
 from gradir.files import write_atomically
 from gradir.ir import BOOL, Array, Check, Graph, GraphError, Node, TensorType
 from gradir.ir.errors import FallbackWarning, FeedError, GradirError
 from gradir.ir.traversal import nested_nodes
 from gradir.onnx import Export, export
-from gradir.onnx.opaque import Opaque
+from gradir.onnx.importer.structure import all_nodes
+from gradir.onnx.opaque import RANDOM_OPS, Opaque
 from gradir.onnx.ordering import in_original_order
 from gradir.onnx.serializing import is_too_large, serialize
+from gradir.onnx.stateless import RandomCount
 from gradir.ops.kernel import Kernel
 from gradir.passes.plan import Plan
 from gradir.runtime.bindings import Bindings, DeviceBindings
@@ -147,6 +152,7 @@ class Executable:
 
     def _load(self, exported: Export, settings: Settings) -> None:
         self._settings, self._replays = settings, False
+        _seed_random_ops(exported.model)
         try:
             with _loadable(exported) as model:
                 if self.plan.backend.is_host:
@@ -200,7 +206,8 @@ class Executable:
         if None in self._fetched.values() or not _is_static(graph):
             return "not every run launches the same work"
         for node in graph.nodes:
-            if isinstance(node.op, Opaque) and node.op.may_be_random:
+            is_opaque_noise = isinstance(node.op, Opaque) and node.op.may_be_random
+            if is_opaque_noise or isinstance(node.op, RandomCount):
                 return f"{node.op.kind} may draw new random numbers in each run"
         return None
 
@@ -213,6 +220,14 @@ def _report(check: Check) -> None:
     if check.fatal:
         raise FeedError(check.message)
     warnings.warn(check.message, RuntimeWarning, stacklevel=6)
+
+
+def _seed_random_ops(model: ModelProto) -> None:
+    """onnxruntime starts all sessions from one seed, so each new shape would repeat the noise."""
+    for node in all_nodes(model.graph.node):
+        is_random = not node.domain and node.op_type.startswith(RANDOM_OPS)
+        if is_random and all(entry.name != "seed" for entry in node.attribute):
+            node.attribute.append(helper.make_attribute("seed", float(secrets.randbits(24))))
 
 
 def _without_graphs(settings: Settings) -> Settings:

@@ -58,12 +58,17 @@ class ModelFile:
         With `update_statistics`, every batch norm in training mode updates its stored statistics.
         `dropout` says what selects the masks of Dropout nodes in training mode: a counter in the
         state, or a draw by the runtime, which keeps the model's inputs and outputs as they are.
-        If it is "off", they drop nothing.
+        If it is "off", they drop nothing. The other random ops use the counter too, if there is
+        one, and otherwise stay as they are.
         """
         model = _without_dropout(self.model) if dropout == "off" else self.model
         try:
             graph = import_model(
-                model, self.path, batch_norm=batch_norm, update_statistics=update_statistics
+                model,
+                self.path,
+                batch_norm=batch_norm,
+                update_statistics=update_statistics,
+                count_noise=dropout == "counted",
             )
         except OptionError:
             raise

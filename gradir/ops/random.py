@@ -1,6 +1,6 @@
-"""Random masks as a pure function of saved state, so that any step can be replayed.
+"""Random numbers as a pure function of saved state, so that any step can be replayed.
 
-A mask is a hash of the graph's seed, its step counter, the mask's own stream, and the position.
+A draw is a hash of the graph's seed, its step counter, the draw's own stream, and the position.
 Inside a scan, the number of the iteration joins them.
 """
 
@@ -19,6 +19,7 @@ from gradir.ir import (
     INT64,
     Array,
     Assign,
+    Dim,
     Emitter,
     Input,
     Node,
@@ -29,6 +30,7 @@ from gradir.ir import (
     Shape,
     ShapeError,
     Tensor,
+    TensorType,
     Variable,
     derived_from,
     product,
@@ -42,6 +44,7 @@ from gradir.ops.effects import assign
 from gradir.ops.elementwise import Elementwise
 from gradir.ops.looping import loop_positions
 from gradir.ops.slicing import split_by_sizes
+from gradir.ops.statistics import wide_type
 
 SEED = "random/seed"
 """The name of the state that selects all of a graph's masks. No step changes it."""
@@ -117,8 +120,21 @@ def _new_stream(nodes: Sequence[Node], key: Tensor, seed: int | None) -> int:
     draws[place] += 1
     # A loaded graph starts counting again, so new masks are told from its own by their depth.
     depth = 0 if key is _key_of(*_shared_state()) else len(nodes)
-    identity = f"{leaf and leaf.name}|{place}|{draws[place]}|{depth}|{seed}"
-    return int.from_bytes(hashlib.blake2b(identity.encode(), digest_size=8).digest())
+    return _stream_named(f"{leaf and leaf.name}|{place}|{draws[place]}|{depth}|{seed}")
+
+
+def _stream_named(name: str) -> int:
+    return int.from_bytes(hashlib.blake2b(name.encode(), digest_size=8).digest())
+
+
+def _for_this_iteration(key: Tensor) -> Tensor:
+    for position in loop_positions():
+        key = Scramble()(key) + position.astype("uint64") * _PER_STEP
+    return key
+
+
+def _hashes(count: Dim, stream: int, key: Tensor) -> Tensor:
+    return Scramble()(arange(count).astype("uint64") * _PER_CELL + stream + key)
 
 
 def _random_bits(shape: Shape, stream: int, key: Tensor) -> Tensor:
@@ -130,8 +146,7 @@ def _random_bits(shape: Shape, stream: int, key: Tensor) -> Tensor:
     cut = (len(shape) + 1) // 2
     leading, trailing = shape[:cut], shape[cut:]
     counts = [product(trailing), product(leading)]
-    cells = arange(sum(counts)).astype("uint64") * _PER_CELL + stream
-    odd = Scramble()(cells + key).astype("uint32") * 2 + 1
+    odd = _hashes(sum(counts), stream, key).astype("uint32") * 2 + 1
     columns, rows = split_by_sizes(odd, counts, 0)
     return rows.reshape(*leading, *[1] * len(trailing)) * columns.reshape(*[1] * cut, *trailing)
 
@@ -152,9 +167,16 @@ def keep_mask(
     nodes = upstream([x])
     key = _step_key(nodes)
     stream = _new_stream(nodes, key, seed)
-    for position in loop_positions():
-        key = Scramble()(key) + position.astype("uint64") * _PER_STEP
-    return _random_bits(shape, stream, key) > int(checked_rate(rate) * 2**32)
+    return _random_bits(shape, stream, _for_this_iteration(key)) > int(checked_rate(rate) * 2**32)
+
+
+def uniform(type: TensorType, stream: str) -> Tensor:
+    """Independent floats between 0 and 1, never either. Draws of one name give the same numbers."""
+    key = _for_this_iteration(_key_of(*_shared_state()))
+    bits = np.finfo(type.dtype).nmant
+    steps = _hashes(type.size, _stream_named(stream), key) // 2 ** (64 - bits)
+    fractions: Tensor = (steps.astype(wide_type(type).dtype) + 0.5) * 2.0**-bits
+    return fractions.astype(type.dtype).reshape(type.shape)
 
 
 def dropout(x: Tensor, rate: float, shape: Shape | None = None, seed: int | None = None) -> Tensor:

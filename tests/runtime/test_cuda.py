@@ -10,6 +10,7 @@ import pytest
 import gradir as gr
 from gradir.ir import CUDA
 from gradir.onnx import export
+from gradir.onnx.importer import import_model
 from gradir.ops.slicing import Pad
 from gradir.ops.trigonometry import Tan
 from gradir.runtime import CudaOptions, train
@@ -17,6 +18,7 @@ from tests.support import trainee
 from tests.support.checks import assert_all_close
 from tests.support.cuda_kernels import KERNELS, kernels_needed
 from tests.support.networks import image_batch, image_step
+from tests.support.onnx_models import make_model
 from tests.support.table import SIZES, each_row, value_graph
 
 EXACT = CudaOptions(tf32=False)
@@ -86,6 +88,14 @@ def test_a_node_on_the_host_sees_each_runs_feeds():
         for values in np.random.default_rng(0).random((4, 3), np.float32):
             found = session.run({"x": values, "w": values})
             assert_all_close(found, {"y": np.tan(values), "z": -values}, 1e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("counted", [False, True])
+def test_imported_noise_is_new_in_every_run(counted):
+    model = make_model("g (float[3] x) => (y) { noise = RandomNormalLike(x)  y = Add(x, noise) }")
+    session = gr.compile(import_model(model, count_noise=counted), device="cuda")
+    assert len({session.run({"x": [0] * 3})["y"][0] for _ in range(6)}) == 6
 
 
 @pytest.mark.gpu

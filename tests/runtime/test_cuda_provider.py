@@ -11,6 +11,8 @@ import pytest
 import gradir as gr
 from gradir.ir import CUDA
 from gradir.onnx.importer import import_model
+from gradir.onnx.stateless import without_counter
+from gradir.ops.random import dropout
 from gradir.ops.trigonometry import Tan
 from gradir.runtime import CudaOptions, devices, executable, loading
 from gradir.runtime.loading import ops_on_host
@@ -131,6 +133,36 @@ def test_control_flow_is_not_captured(gpu, patch):
     session.run({"x": 1})
     assert "capture" not in gpu.log
     assert "not every run launches the same work" in str(executables(session)[0].plan)
+
+
+NOISY = "g (float[3] x) => (float[3] y) { noise = RandomNormalLike(x)  y = Add(x, noise) }"
+
+
+@on_stub_gpu
+def test_imported_noise_is_new_in_every_replay(gpu, patch):
+    NumpyToolchain(gpu, patch)
+    session = gr.compile(import_model(make_model(NOISY)))
+    assert len({session.run({"x": [0] * 3})["y"][0] for _ in range(6)}) == 6
+    assert gpu.log.count("replay") == 6
+
+
+@pytest.mark.parametrize("op", ["RandomNormalLike(x)", "Bernoulli(x)", "Multinomial(x)"])
+@on_stub_gpu
+def test_portable_noise_is_placed_whole_and_replayed(gpu, patch, op):
+    model = make_model(f"g (float[2, 3] x) => (y) {{ y = {op} }}")
+    session = gr.compile(import_model(model), kernels="portable")
+    assert_only_replays(gpu, session, {"x": np.zeros((2, 3))}, lambda: gpu.kernels)
+
+
+@on_stub_gpu
+def test_noise_that_onnxruntime_draws_is_not_captured(gpu, patch):
+    opaque = import_model(make_model(NOISY), count_noise=False)
+    stateless = without_counter(gr.Graph({"y": dropout(gr.input("x", (3,)), 0.5)}))
+    for graph in (opaque, stateless):
+        session = gr.compile(graph)
+        session.run({"x": [0] * 3})
+        assert "may draw new random numbers" in str(executables(session)[0].plan)
+    assert "capture" not in gpu.log
 
 
 @on_stub_gpu

@@ -44,21 +44,25 @@ def import_model(
     *,
     batch_norm: str = "file",
     update_statistics: bool = False,
+    count_noise: bool = True,
 ) -> Graph:
     """The graph of a model, whose external data and state file lie beside `path`."""
     require_choice("batch_norm", batch_norm, BATCH_NORM_MODES)
     updates = update_statistics or batch_norm == "training"
-    return _ModelImport(model, path, batch_norm, updates).run()
+    return _ModelImport(model, path, batch_norm, updates, count_noise).run()
 
 
 class _ModelImport:
-    def __init__(self, model: ModelProto, path: Path, batch_norm: str, updates: bool) -> None:
+    def __init__(
+        self, model: ModelProto, path: Path, batch_norm: str, updates: bool, count_noise: bool
+    ) -> None:
         self.model, self.path = model, path
         self.declared = interface.declared_state(model)
         functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         structure.check_limits(model.graph, functions)
         _refuse_reserved_domains(model)
-        source = Source(model, path.parent, functions, batch_norm, updates_statistics=updates)
+        count_noise &= self.declared is None  # a file of gradir's has all the state that it needs
+        source = Source(model, path.parent, functions, batch_norm, updates, count_noise)
         self.frame = Frame(source, _checked_opsets(model), {})
         self.outputs = [output.name for output in model.graph.output]
         self.nodes = structure.needed_in_order(model.graph.node, self.outputs)

@@ -32,7 +32,7 @@ from gradir.onnx.importer.table import (
     registered_converters,
 )
 from gradir.onnx.importer.tracking import Tracker
-from gradir.onnx.opaque import subgraphs
+from gradir.onnx.opaque import RANDOM_OPS, subgraphs
 from gradir.onnx.reading import read_array
 
 # What a converter raises when a damaged node has attributes or operands that make no sense.
@@ -48,9 +48,12 @@ class Source:
     functions: Mapping[FunctionKey, FunctionProto]
     batch_norm: str
     updates_statistics: bool
+    counts_noise: bool
+    """Whether random ops draw from a counter in the state, or stay as they are."""
     tracker: Tracker = field(default_factory=Tracker)
     fresh_sizes: list[Symbolic] = field(default_factory=list)
     fragment_numbers: Iterator[int] = field(default_factory=count)
+    draw_numbers: Iterator[int] = field(default_factory=count)
 
     @cached_property
     def declared_types(self) -> Mapping[str, TypeProto]:
@@ -129,7 +132,8 @@ class Frame:
         opset = self.opsets[""]
         schema = _schema(node.op_type, opset)
         _check(node, schema, opset)
-        convert = registered_converters().get(node.op_type)
+        is_kept = node.op_type.startswith(RANDOM_OPS) and not self.source.counts_noise
+        convert = None if is_kept else registered_converters().get(node.op_type)
         if convert and schema.since_version <= NEWEST_KNOWN_OPSET:
             result = convert(OnnxNode(node, schema, self), *inputs)
             results = result if isinstance(result, tuple) else (result,)

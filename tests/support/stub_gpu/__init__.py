@@ -3,6 +3,7 @@
 The stubs must be loaded before the provider is, so the tests run in a process of their own.
 """
 
+import faulthandler
 import functools
 import gc
 import importlib
@@ -41,6 +42,7 @@ def _worker():
 
 @functools.cache
 def _gpu():
+    faulthandler.enable()
     with TemporaryDirectory() as folder:
         return StubGpu(libraries.Libraries(folder))
 

@@ -16,8 +16,9 @@ _OUT_OF_MEMORY, _NOT_PERMITTED_IN_CAPTURE = 2, 900
 _MESSAGES = defaultdict(partial(ctypes.create_string_buffer, 64))
 _MESSAGES[_OUT_OF_MEMORY].value = b"out of memory"
 _MESSAGES[_NOT_PERMITTED_IN_CAPTURE].value = b"operation not permitted when stream is capturing"
-_DEVICE_PROPERTIES = {308: 32, 320: 1024, 360: 9, 384: 1}
-"""By offset in CUDA 13's cudaDeviceProp: warp size, threads per block, major, multiprocessors."""
+_DEVICE_PROPERTIES = {308: 32, 320: 1024, 360: 9, 384: 1, 604: 2048}
+"""By offset in CUDA 13's cudaDeviceProp: the threads of a warp and of a block, the major version,
+the multiprocessors, and the threads of each."""
 _CUDNN_DESCRIPTOR, _CUDNN_NUMBERS = 15, {3: c_long, 9: c_int, 23: c_int}  # attribute types
 _COPIES = {1: "upload", 2: "download", 3: "copy"}
 

@@ -6,6 +6,7 @@ from gradir.onnx.importer.converters import (  # noqa: F401
     convolution,
     elementwise,
     gathers,
+    noise,
     normalization,
     pooling,
     products,

@@ -118,7 +118,8 @@ def _loop(
 
 
 def _step_results(node: OnnxNode, inputs: Tensors) -> Tensors:
-    if any(part.op_type.startswith(RANDOM_OPS) for part in all_nodes(node["body"].node)):
+    draws = any(part.op_type.startswith(RANDOM_OPS) for part in all_nodes(node["body"].node))
+    if draws and not node.frame.source.counts_noise:
         raise UntranslatableError("it draws new random numbers in each step")
     fresh = node.frame.source.fresh_sizes
     before = len(fresh)
