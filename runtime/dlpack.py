@@ -78,12 +78,16 @@ def _device_of(label: str, value: Any) -> Target:
 
 
 def _view(label: str, value: Any, place: Target) -> DeviceArray:
+    view = value if isinstance(value, ort.OrtValue) else _imported(label, value, place)
+    return DeviceArray(view, tuple(view.shape()), tensor_dtype_to_np_dtype(view.element_type()))
+
+
+def _imported(label: str, value: Any, place: Target) -> Any:
     try:
         with using(place):  # the producer makes the stream wait for its own work
-            view = ort.OrtValue.from_dlpack(value.__dlpack__(stream=_DEFAULT_STREAM))
+            return ort.OrtValue.from_dlpack(value.__dlpack__(stream=_DEFAULT_STREAM))
     except Exception as error:  # each library has errors of its own
         if "contiguous" in str(error):
             hint = "make a contiguous copy on the device"
             raise FeedError(f"{label} is not contiguous in row-major order", hint=hint) from None
         raise FeedError(f"{label} cannot be read through DLPack: {first_line(error)}") from None
-    return DeviceArray(view, tuple(view.shape()), tensor_dtype_to_np_dtype(view.element_type()))

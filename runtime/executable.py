@@ -78,7 +78,9 @@ class Executable:
         return export(self.plan.graph, target, for_session=True, entries=self._entries)
 
     def run(self, feeds: Mapping[str, Feed]) -> dict[str, Array]:
-        """Run a graph without updates on the CPU. Several threads may do so at once."""
+        """Run a graph without updates. On the CPU, several threads may do so at once."""
+        if not self.plan.backend.is_host:  # a replay would ignore feeds that are not bound
+            return self.step(feeds, StateBuffers({}, self.plan.backend))
         try:
             values = self.session.run(list(self._fetched), feeds)
         except Exception as error:

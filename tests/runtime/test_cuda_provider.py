@@ -2,10 +2,12 @@
 
 import gc
 import threading
+import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnxruntime as ort
 import pytest
 
 import gradir as gr
@@ -15,12 +17,15 @@ from gradir.onnx.stateless import without_counter
 from gradir.ops.random import dropout
 from gradir.ops.trigonometry import Tan
 from gradir.runtime import CudaOptions, devices, executable, loading
+from gradir.runtime.gpus import SharedLock
 from gradir.runtime.loading import ops_on_host
 from tests.support.checks import assert_all_close
 from tests.support.networks import image_batch, image_step
 from tests.support.onnx_models import make_model
 from tests.support.stub_gpu import on_stub_gpu
 from tests.support.stub_gpu.kernels import NumpyToolchain
+
+RELEASE = tuple(map(int, ort.__version__.split(".")[:2]))
 
 
 def executables(session):
@@ -85,6 +90,15 @@ def test_a_graph_without_state_is_captured_once(gpu, patch):
     assert gpu.log.count("capture") == 1
 
 
+@on_stub_gpu
+def test_an_executable_that_is_run_directly_reads_each_runs_feeds(gpu, patch):
+    NumpyToolchain(gpu, patch)
+    session = doubler()
+    session.run({"x": [0] * 3})
+    run = executable.Executable(executables(session)[0].plan).run
+    assert [run({"x": np.full(3, n, "f")})["y"][0] for n in range(4)] == [0, 2, 4, 6]
+
+
 @pytest.mark.parametrize("shares_its_input", [False, True])
 @on_stub_gpu
 def test_a_node_on_the_host_is_not_captured_and_sees_each_runs_feeds(gpu, patch, shares_its_input):
@@ -103,7 +117,7 @@ def test_onnxruntime_itself_would_capture_around_a_node_on_the_host(gpu, patch):
     model = make_model("g (float[3] x, float[3] w) => (float[3] y, float[3] z) {y=Tan(x) z=Neg(w)}")
     assert not devices.cuda_problem(CUDA)
     providers = [("CUDAExecutionProvider", {"enable_cuda_graph": 1})]
-    session = loading.ort.InferenceSession(model.SerializeToString(), providers=providers)
+    session = ort.InferenceSession(model.SerializeToString(), providers=providers)
     assert session.get_provider_options()["CUDAExecutionProvider"]["enable_cuda_graph"] == "1"
     assert loading.inputs_on_host(session) == ["x"]
 
@@ -146,6 +160,7 @@ def test_imported_noise_is_new_in_every_replay(gpu, patch):
     assert gpu.log.count("replay") == 6
 
 
+@pytest.mark.skipif(RELEASE < (1, 32), reason="CUDA lacks BitShift and BitwiseXor")
 @pytest.mark.parametrize("op", ["RandomNormalLike(x)", "Bernoulli(x)", "Multinomial(x)"])
 @on_stub_gpu
 def test_portable_noise_is_placed_whole_and_replayed(gpu, patch, op):
@@ -211,6 +226,22 @@ def test_a_capture_holds_off_other_threads_and_destructors(gpu, patch):
     assert results == [8] and "refused" not in gpu.log and gpu.allocated < held
 
 
+def test_readers_of_the_shared_lock_may_both_become_writers():
+    lock, both_reading, inside = SharedLock(), threading.Barrier(2), []
+
+    def upgrade(name):
+        with lock.shared():
+            both_reading.wait(timeout=60)
+            with lock.exclusive(), lock.shared(), lock.exclusive():
+                inside.append(name)
+                time.sleep(0.01)
+                inside.append(name)
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(upgrade, "ab", timeout=60))
+    assert "".join(inside) in ("aabb", "bbaa")
+
+
 @on_stub_gpu
 def test_threads_share_a_training_session(gpu, patch):
     NumpyToolchain(gpu, patch)
@@ -258,7 +289,7 @@ def test_the_options_reach_the_provider(gpu, patch):
 @on_stub_gpu
 def test_a_silent_fallback_to_the_cpu_is_an_error(gpu, patch):
     session = doubler()
-    patch.setattr(loading.ort.InferenceSession, "get_providers", lambda _: ["CPUExecutionProvider"])
+    patch.setattr(ort.InferenceSession, "get_providers", lambda _: ["CPUExecutionProvider"])
     with pytest.raises(gr.DeviceError, match="fell back from cuda to the CPU"):
         session.run({"x": [1] * 3})
 

@@ -181,6 +181,16 @@ def test_a_failure_in_the_loop_keeps_all_steps_before_it(gpu, patch, place, faul
 
 
 @on_stub_gpu
+def test_the_loop_takes_the_branch_that_the_running_step_selects(gpu, patch):
+    NumpyToolchain(gpu, patch)
+    x, total, adds = gr.input("x", ()), gr.state("total", 0.0), gr.state("adds", True, "bool")
+    following = gr.cond(adds, lambda: total + x, lambda: total * x)
+    session = gr.compile(gr.Graph({"loss": following}, updates={total: following, adds: ~adds}))
+    history = train(session, [{"x": n} for n in (1, 2, 3, 4)], progress=False)
+    assert (session.state["total"], history["loss"]) == (20, [(1 + 2 + 5 + 20) / 4])
+
+
+@on_stub_gpu
 def test_the_loop_names_the_step_that_diverged(gpu, patch):
     NumpyToolchain(gpu, patch)
     ruinous = BATCHES[1] | {"x": BATCHES[1]["x"] * np.nan}
