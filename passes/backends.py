@@ -4,13 +4,23 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from gradir.ir import CPU, CUDA, Graph, Target
+from gradir.ir import CPU, CUDA, Graph, Rule, Target
+from gradir.onnx.half import round_explicitly
+from gradir.ops.attention import AttentionOp
 from gradir.passes.atrous import fold_atrous, fuse_atrous, fuse_where_faster
-from gradir.passes.expansion import expand_for_onnx
+from gradir.passes.expansion import expand_composites, expand_for_onnx
 from gradir.passes.forms import choose_forms_by
+from gradir.passes.fusion import fuse
+from gradir.passes.fusion.rules import FusionRules
 from gradir.passes.kernels import choose_cpu_kernels
 from gradir.passes.kernels.pools import pool_by_masks
 from gradir.passes.layout import choose_layouts
+from gradir.passes.lowering.anchors import cpu_anchor
+from gradir.passes.lowering.bounds import check_indices
+from gradir.passes.lowering.convolutions import lower_convolutions, store_transposed_operands
+from gradir.passes.lowering.freezing import fold_frozen_state
+from gradir.passes.lowering.pools import lower_pools
+from gradir.passes.lowering.primitives import lower_to_primitives, moments_in_float64
 from gradir.passes.memory import apply_pending_mode
 from gradir.passes.pipeline import Options, Pipeline, without_options
 from gradir.passes.scheduling import schedule
@@ -44,6 +54,22 @@ def _choose_atrous_form(graph: Graph, options: Options) -> Graph:
     return fold_atrous(graph) if options.atrous == "dilated" else fuse_atrous(graph)
 
 
+def _absorb_rates(graph: Graph, options: Options) -> Graph:
+    """A generated kernel does space-to-batch in its addresses, so no data moves unless asked to."""
+    return fuse_atrous(graph) if options.atrous == "space-to-batch" else fold_atrous(graph)
+
+
+def _fusion(batch_norm: Rule, rules: FusionRules) -> Pipeline:
+    """How every backend's generated passes end."""
+    return {
+        "checks": without_options(check_indices),
+        "primitives": lambda graph, options: lower_to_primitives(graph, batch_norm),
+        "constants": without_options(fold_frozen_state),
+        "schedule": without_options(schedule),
+        "fusion": lambda graph, options: fuse(graph, rules),
+    }
+
+
 _SIMPLIFY: Pipeline = {"simplify": lambda graph, options: simplify(expand_for_onnx(graph))}
 _PORTABLE_FORMS: Pipeline = {
     "atrous": _choose_atrous_form,
@@ -67,7 +93,16 @@ CPU_BACKEND = Backend(
         "kernels": without_options(choose_cpu_kernels),
         **_MEMORY,
     },
-    generated_passes={},
+    generated_passes={
+        "simplify": lambda graph, options: simplify(expand_composites(graph, AttentionOp)),
+        "atrous": _absorb_rates,
+        "forms": lower_convolutions,
+        "pools": without_options(lower_pools),
+        "layout": lambda graph, options: choose_layouts(simplify(graph)),
+        "memory": without_options(apply_pending_mode),
+        "rounding": lambda graph, options: round_explicitly(store_transposed_operands(graph)),
+        **_fusion(moments_in_float64, FusionRules(anchor=cpu_anchor, packed_bytes=64 << 10)),
+    },
 )
 CUDA_BACKEND = Backend(
     target=CUDA,

@@ -10,7 +10,7 @@
 typedef void *Status;
 typedef void (*Function)(void);
 
-enum { API_VERSION = 17, FAIL = 1, VARIADIC = 2, MOST_LOCALS = 16, CACHE_LINE = 64 };
+enum { API_VERSION = 17, FAIL = 1, VARIADIC = 2, MOST_LOCALS = 96, CACHE_LINE = 64 };
 
 static const Function *api;
 #define SLOT(number, ...) ((Status(*)(__VA_ARGS__))api[number])
@@ -150,7 +150,7 @@ typedef struct {
 #define CUSTOM_OP(on)                                                                              \
   {.version = API_VERSION, .name = name, .provider = on, .input_type = zero, .input_count = one,   \
    .output_type = zero, .output_count = one, .destroy = zero, .input_kind = variadic,              \
-   .output_kind = variadic, .input_memory = zero, .least_inputs = one, .inputs_are_alike = zero,   \
+   .output_kind = variadic, .input_memory = zero, .least_inputs = zero, .inputs_are_alike = zero,   \
    .least_outputs = one, .outputs_are_alike = zero, .create = create_kernel, .compute = compute}
 
 static const struct {

@@ -15,9 +15,10 @@ from tempfile import TemporaryDirectory
 from gradir.ir.errors import DeviceError
 from gradir.runtime.cache import cached, processor
 
+_PROCESSOR = ("-march=native" if platform.machine() == "x86_64" else "-mcpu=native",)
 _FLAGS = (
     *("-std=gnu11", "-O2", "-shared", "-fPIC", "-w"),
-    "-march=native" if platform.machine() == "x86_64" else "-mcpu=native",
+    *_PROCESSOR,
     # A value that two kernels compute must come out the same in both, so nothing is contracted.
     *("-ffp-contract=off", "-fno-math-errno", "-fwrapv", "-fno-strict-aliasing"),
 )
@@ -49,15 +50,19 @@ class Compiler:
     def version(self) -> str:
         return _version(self)
 
+    def macros(self) -> str:
+        """Its predefined macros, which name the processor's features."""
+        return self.run(*_PROCESSOR, "-dM", "-E", "-x", "c", "-")
+
     def load(self, source: str) -> Library:
         """The library that `source` compiles to, from the cache if it is there."""
         return _load(self, source)
 
-    def run(self, *arguments: str, folder: str | None = None) -> str:
+    def run(self, *arguments: str) -> str:
         try:
             command = [*shlex.split(self.command), *arguments]
             done = subprocess.run(
-                command, cwd=folder, capture_output=True, text=True, errors="replace", input=""
+                command, capture_output=True, text=True, errors="replace", input=""
             )
         except (OSError, ValueError) as error:
             cause = error.strerror if isinstance(error, OSError) else error

@@ -8,6 +8,7 @@ from typing import Protocol
 from gradir.ir import Node, Target
 from gradir.passes.backends import Backend
 from gradir.runtime.bridge import Entry
+from gradir.runtime.cpu.toolchain import CpuToolchain
 from gradir.runtime.loading import Settings
 
 
@@ -33,7 +34,7 @@ class _Missing:
         raise NotImplementedError
 
 
-_TOOLCHAINS: Mapping[str, Callable[[Target], Toolchain]] = {"cpu": _Missing, "cuda": _Missing}
+_TOOLCHAINS: Mapping[str, Callable[[Target], Toolchain]] = {"cpu": CpuToolchain, "cuda": _Missing}
 
 
 def toolchain_for(backend: Backend) -> Toolchain:

@@ -57,6 +57,11 @@ class Op:
         return bool(self.traits & (Trait.MOVES_DATA | Trait.REDUCES))
 
     @property
+    def reads(self) -> int:
+        """How many elements of an operand `element` reads."""
+        return 1
+
+    @property
     def kind(self) -> str:
         return type(self).__name__
 

@@ -90,7 +90,7 @@ class Scalar:
         return Negate(self.dtype, (self,))
 
     def __invert__(self) -> Scalar:
-        return self ^ True
+        return literal(not self.value, BOOL) if isinstance(self, Literal) else self ^ True
 
 
 ScalarLike: TypeAlias = Scalar | float

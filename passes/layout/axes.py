@@ -14,6 +14,7 @@ from gradir.ops.normalization import Normalization
 from gradir.ops.reduction import ArgMax, Reduction
 from gradir.ops.shape import Broadcast, pick
 from gradir.ops.slicing import Concat, Flip, Pad, Slice
+from gradir.ops.stencils import Stencil
 
 
 def reordered(op: Op, order: Sequence[int]) -> Op | None:
@@ -31,6 +32,8 @@ def reordered(op: Op, order: Sequence[int]) -> Op | None:
             return Pad(pick(pads, order))
         case Slice(starts, sizes, steps):
             return Slice(pick(starts, order), pick(sizes, order), pick(steps, order))
+        case Stencil():
+            return op.transposed(order)
         case Reblock():
             axes = tuple(map(order.index, op.axes))
             return replace(op, axes=axes, batch_axis=order.index(op.batch_axis))

@@ -1,0 +1,127 @@
+"""The cost model of the CPU's products: how to cut one into blocks, and what it then takes.
+
+Costs are cycles of one core with 8 lanes. Nothing here depends on the machine or on the number of
+threads, so neither does the order of any sum.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import product
+from typing import NamedTuple
+
+_LANES = 8
+_NEAR_BYTES, _SHARED_BYTES = 400 << 10, 10 << 20
+"""What a core's own cache holds, and what it may expect of the shared one."""
+_NEAR, _SHARED, _FAR = 0.01, 0.06, 0.2
+"""Cycles to move a byte to or from each of them, and to or from memory."""
+_STAGE, _TASK = 4000, 400
+_START_DEPTH = 4
+"""Starting and storing a tile of sums takes as long as this many steps of it."""
+_CORES = {2: 0.9, 4: 0.07, 16: 0.03}
+"""Core counts, with the weight that each has in judging how evenly tasks divide."""
+
+
+@dataclass(frozen=True)
+class Product:
+    """`batch` independent products of (rows x depth) by (depth x columns), at each of `positions`.
+
+    The operands are transformed into the positions, and the result is restored from them.
+    """
+
+    batch: int
+    positions: int
+    rows: int
+    depth: int
+    columns: int
+    left_cycles: float
+    right_cycles: float
+    result_cycles: float
+    """Each is for one vector at all positions."""
+    left_bytes: int = 4
+    right_bytes: int = 4
+    result_bytes: int = 4
+    """Each is for one element at all positions, before the transform."""
+    may_split_depth: bool = True
+    left_is_transposed: bool = False
+    """Whether it is read in vectors along the rows."""
+    packs_left: bool = True
+    """If not, it is read where it lies."""
+
+
+class Blocking(NamedTuple):
+    """A task takes a block of rows and columns, through one part of the depth, block by block."""
+
+    cycles: float
+    rows: int
+    depth: int
+    columns: int
+    parts: int
+    shares_left: bool
+    shares_right: bool
+    """A shared operand is transformed once, by an earlier stage, and not by each task."""
+
+
+@lru_cache(maxsize=4096)
+def best_blocking(problem: Product) -> Blocking:
+    rows = _block_sizes(
+        problem.rows, (12, 24, 48, 96, 192, 384), 16 if problem.left_is_transposed else 6
+    )
+    depths = _block_sizes(problem.depth, (32, 64, 128, 256), 16)
+    columns = _block_sizes(problem.columns, (16, 32, 64, 128, 256, 512), 16)
+    return min(
+        blocking
+        for sizes in product(rows, depths, columns)
+        for blocking in _blockings(problem, *sizes)
+    )
+
+
+def _block_sizes(total: int, limits: tuple[int, ...], step: int) -> set[int]:
+    """For each limit, blocks that are about equal, and multiples of `step` unless there is one."""
+    counts = {_blocks(total, limit) for limit in limits}
+    return {min(_blocks(_blocks(total, count), step) * step, total) for count in counts}
+
+
+def _blockings(problem: Product, rows: int, depth: int, columns: int) -> Iterator[Blocking]:
+    p = problem
+    row_blocks, column_blocks = _blocks(p.rows, rows), _blocks(p.columns, columns)
+    depth_blocks, blocks = _blocks(p.depth, depth), p.batch * row_blocks * column_blocks
+    left, right = p.batch * p.rows * p.depth, p.batch * p.depth * p.columns
+    result = p.batch * p.rows * _blocks(p.columns, _LANES) * _LANES
+    width = 4 * p.positions
+    nearby = _byte_cycles(width * (rows * depth + depth * columns + rows * columns))
+
+    def operand(size: int, cycles: float, source: int, uses: int) -> tuple[float, bool]:
+        making = size * (cycles / _LANES + source * _byte_cycles(size * source))
+        private = uses * (making + 2 * size * width * nearby)
+        shared = _STAGE + making + (1.5 + uses) * size * width * _byte_cycles(size * width)
+        return min(private, shared), shared < private
+
+    left_cost, shares_left = operand(left, p.left_cycles, p.left_bytes, column_blocks)
+    if not p.packs_left:
+        left_cost, shares_left = column_blocks * left * 4 * _byte_cycles(left * 4), False
+    right_cost, shares_right = operand(right, p.right_cycles, p.right_bytes, row_blocks)
+    narrowness = (1.5 if columns <= _LANES else 1) * max(4 / rows, 1)
+    steps = p.depth + depth_blocks * _START_DEPTH
+    multiplying = result * p.positions * steps / (2 * _LANES) * narrowness
+    common = left_cost + right_cost + multiplying + 2 * depth_blocks * result * width * nearby
+    restoring = result * p.result_cycles / _LANES
+    for wanted in (1, 2, 4, 8, 16) if p.may_split_depth and blocks < 16 else (1,):
+        parts = _blocks(depth_blocks, _blocks(depth_blocks, wanted))
+        partial = parts * result * p.result_bytes
+        summing = _STAGE + 2.5 * partial * _byte_cycles(partial) if parts > 1 else 0
+        tasks = blocks * parts
+        total = common + parts * restoring + summing + tasks * _TASK
+        idling = sum(weight * _blocks(tasks, n) * n / tasks for n, weight in _CORES.items())
+        cycles = total * idling + _STAGE * (tasks > 1)
+        yield Blocking(cycles, rows, depth, columns, parts, shares_left, shares_right)
+
+
+def _byte_cycles(size: int) -> float:
+    return _NEAR if size <= _NEAR_BYTES else _SHARED if size <= _SHARED_BYTES else _FAR
+
+
+def _blocks(total: int, size: int) -> int:
+    return -(-total // size)

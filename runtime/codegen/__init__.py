@@ -1,0 +1,1 @@
+"""What the kernels of all devices are generated with: the loop IR, and nests' values in it."""
