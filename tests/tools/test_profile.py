@@ -49,6 +49,6 @@ def test_the_command_prints_the_tables_of_a_saved_step(gradir):
     lines = gradir("profile step.onnx --size batch=3 --runs 1 --depth 1 --top 4").out.splitlines()
     assert "images[3, 5, 6, 2]" in lines[0]
     assert [line for line in lines if line.startswith("by")] == ["by op", "by layer", "by role"]
-    assert lines[6].endswith("more)")
+    assert lines[lines.index("by op") + 5].endswith("more)")
     assert any(line.endswith("%  features") for line in lines)
     assert "at least 1" in gradir.refuses("profile step.onnx --runs 0", status=2)
