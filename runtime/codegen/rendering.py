@@ -96,7 +96,7 @@ class Renderer:
                 self.written.add(buffer)
                 self.store(statement)
             case Loop(counter, count, body):
-                name = self.fresh("i")
+                name = self.fresh("k")
                 with self.block(f"for (idx {name} = 0; {name} < {self.index(count)}; {name}++)"):
                     self.names[counter] = name
                     self.statements(body)
