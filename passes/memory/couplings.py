@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
 
 from gradir.ir import Node, Op, Tensor, Trait, upstream
@@ -38,7 +38,15 @@ def find_couplings(activations: Activations) -> list[Coupling]:
     Others could be inverted too, but that would gain nothing, and a term that swamps the other,
     such as an attention mask, would make the result wrong.
     """
-    sums = {c.x: c for node in activations.forward for c in _invertible_sums(node, activations)}
+    # A branch ends at whatever is kept anyway. That hides it if it passes through such a tensor.
+    computed = {y for node in activations.forward for y in node.outputs} & activations.varying
+    return _pairs(activations, activations.droppable) or _pairs(activations, computed)
+
+
+def _pairs(activations: Activations, traced: Set[Tensor]) -> list[Coupling]:
+    """The couplings whose branches consist of `traced` tensors."""
+    found = (c for node in activations.forward for c in _invertible_sums(node, activations, traced))
+    sums = {c.x: c for c in found}
     paired: dict[Tensor, Coupling] = {}
     for first in sums.values():
         for second in (sums[source] for source in first.sources if source in sums):
@@ -70,16 +78,24 @@ def _only_moves(op: Op) -> bool:
     return bool(moves) or isinstance(op, Cast)
 
 
-def _invertible_sums(node: Node, activations: Activations) -> Iterator[Coupling]:
+def _invertible_sums(
+    node: Node, activations: Activations, traced: Set[Tensor]
+) -> Iterator[Coupling]:
     y = node.outputs[0]
     if isinstance(node.op, Add | Sub) and y.type.is_float:
         for x, z in (node.inputs, node.inputs[::-1]):
             dies_here = activations.last_use[x] == activations.position[node]
-            if x.type == y.type and dies_here and (coupling := _trace(x, y, z, activations)):
+            if (
+                x.type == y.type
+                and dies_here
+                and (coupling := _trace(x, y, z, activations, traced))
+            ):
                 yield coupling
 
 
-def _trace(x: Tensor, y: Tensor, z: Tensor, activations: Activations) -> Coupling | None:
+def _trace(
+    x: Tensor, y: Tensor, z: Tensor, activations: Activations, traced: Set[Tensor]
+) -> Coupling | None:
     """Walk back from `z` until the sources, unless that meets something which `x` is made of.
 
     Both histories are walked together, latest node first, so the work ends with the branch.
@@ -92,10 +108,10 @@ def _trace(x: Tensor, y: Tensor, z: Tensor, activations: Activations) -> Couplin
     queue: list[int] = []
 
     def reach(tensor: Tensor, *, from_x: bool) -> None:
-        is_droppable = tensor in activations.droppable
-        if not from_x and (not is_droppable or activations.last_use[tensor] > now):
+        is_traced = tensor in traced
+        if not from_x and (not is_traced or activations.last_use[tensor] > now):
             sources.add(tensor)
-        elif is_droppable:
+        elif is_traced:
             nodes = behind_x if from_x else unvisited
             if tensor.node not in behind_x and tensor.node not in unvisited:
                 heapq.heappush(queue, -position[tensor.node])

@@ -39,7 +39,7 @@ def reversible(activations: Activations) -> Graph:
     if not couplings:
         raise GraphError(
             "memory='reversible' needs additive couplings, y1 = x1 + F(x2) and y2 = x2 + G(y1), "
-            "and this graph has none",
+            "and this graph has none in which nothing reads x1 and x2 afterwards",
             hint="memory='checkpoint' works on any graph",
         )
     note(f"found {len(couplings)} couplings")
@@ -107,6 +107,7 @@ def _inverted(activations: Activations, couplings: list[Coupling]) -> Graph:
     inverted = {c.x for c in undone} & activations.droppable
     streams = {tensor for c in couplings for tensor in (c.y, *c.sources)}
     branches = {tensor for c in couplings for tensor in c.branch} - streams
+    branches &= activations.droppable
     outside = activations.droppable - inverted - streams - branches
     end = max(activations.position[c.y.node] for c in couplings) + 1
     segmenter = Segmenter(activations, outside, stored_from=end)

@@ -117,6 +117,27 @@ def test_reversible_says_so_if_there_is_no_coupling(network):
         gr.compile(step_of(network, 4, memory="reversible"))
 
 
+def couplings_with(branch, head):
+    def weight(name, shape):
+        return gr.parameter(name, np.random.default_rng(len(name)).normal(size=shape), "float64")
+
+    a, b = gr.split(gr.input("x", (8, 128), "float64") * weight("stem", 128), 2, 1)
+    for unit in range(4):
+        hidden = gr.tanh(b @ weight(f"down{unit}", (64, branch)) / 8)
+        a, b = b, a + hidden @ weight(f"up{unit}", (branch, 64)) / 8
+    y = gr.concatenate([a, b], 1) @ weight("head", (128, head))
+    return differentiate(gr.Graph({"loss": gr.mean(y * y)}), "loss", ["stem", "down*", "up*"])
+
+
+@pytest.mark.parametrize("branch, head", [(1, 1), (64, 4096)], ids=["bottleneck", "large head"])
+def test_couplings_are_found_among_tensors_that_are_too_small_to_drop(branch, head):
+    stored = couplings_with(branch, head)
+    planned, feeds = reduce_memory(stored, "reversible"), {"x": np.sin(np.arange(1024.0))}
+    feeds["x"] = feeds["x"].reshape(8, 128)
+    assert_all_close(evaluate(planned, feeds), evaluate(stored, feeds), 1e-9)
+    assert peak_memory(planned) <= peak_memory(schedule(stored)) * 1.05
+
+
 def test_a_larger_budget_recomputes_less():
     stored = simplify(step_of(nets.residual, 10, "float64"))
     whole = planned_peak(stored, "1TiB")
