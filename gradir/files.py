@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import os
 import secrets
+import stat
 import zlib
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeAlias
+
+import filelock
 
 from gradir.ir.errors import FileError
 
@@ -16,18 +19,26 @@ PathLike: TypeAlias = str | os.PathLike[str]
 
 
 def write_atomically(contents: Mapping[Path, bytes]) -> None:
-    """Write files that belong together. None is replaced until all are safely on the disk."""
+    """Write files that belong together. None is replaced until all are safely on the disk.
+
+    A file that exists keeps its permissions, and a link keeps pointing to its file.
+    """
     for path in contents:
         require_writable(path)
-    drafts = {path: path.with_name(_draft_name(path, secrets.token_hex(6))) for path in contents}
+    targets = {path: _behind_link(path) for path in contents}
+    drafts = {
+        path: target.with_name(_draft_name(target, secrets.token_hex(6)))
+        for path, target in targets.items()
+    }
     try:
         for path, draft in drafts.items():
             with draft.open("xb") as file:
+                _copy_permissions(targets[path], draft)
                 file.write(contents[path])
                 file.flush()
                 os.fsync(file.fileno())
         for path, draft in drafts.items():
-            draft.replace(path)
+            draft.replace(targets[path])
     except OSError as error:
         raise FileError(f"cannot write {path}: {error.strerror}") from None
     finally:
@@ -38,22 +49,59 @@ def write_atomically(contents: Mapping[Path, bytes]) -> None:
 
 def require_writable(path: Path) -> None:
     """Refuse a path now, rather than after the long work whose result it is to hold."""
+    target = _behind_link(path)
     if os.path.isdir(path):
         raise FileError(f"cannot write {path}: it is a folder")
-    if os.path.exists(path) and not os.path.isfile(path):  # a rename would replace the device
+    if os.path.lexists(target) and not os.path.isfile(target):  # a rename would replace a device
         raise FileError(f"cannot write {path}: it is not a regular file")
-    if not os.path.isdir(path.parent):
-        raise FileError(f"cannot write {path}: there is no folder {path.parent}")
-    if not os.access(path.parent, os.W_OK):
+    if not os.path.isdir(target.parent):
+        raise FileError(f"cannot write {path}: there is no folder {target.parent}")
+    if not os.access(target.parent, os.W_OK):
         raise FileError(f"cannot write {path}: its folder is read-only")
 
 
-def remove_drafts(path: Path) -> None:
-    """Delete what a process left behind that was killed while it wrote `path`."""
-    for draft in path.parent.glob(_draft_name(path, "*")):
-        with suppress(OSError):
-            draft.unlink()
+@contextmanager
+def sole_writer(path: Path) -> Iterator[None]:
+    """Refuse other writers of `path` that ask too, and delete the drafts that killed ones left.
+
+    The lock ends with its process. Its empty file stays, since deleting that would be a race.
+    """
+    require_writable(path)
+    target = _behind_link(path)
+    lock = filelock.FileLock(target.with_name(f"{_prefix(target)}.lock"))
+    try:
+        lock.acquire(timeout=0)
+    except filelock.Timeout:
+        hint = "wait for it to end, or give each run its own output"
+        raise FileError(f"{path} is in use by another run", hint=hint) from None
+    except (OSError, NotImplementedError) as error:
+        raise FileError(f"cannot lock {path}: {error}") from None
+    try:
+        for draft in target.parent.glob(_draft_name(target, "*")):
+            with suppress(OSError):
+                draft.unlink()
+        yield
+    finally:
+        lock.release()
+
+
+def _behind_link(path: Path) -> Path:
+    return Path(os.path.realpath(path)) if os.path.islink(path) else path
+
+
+def _copy_permissions(old: Path, new: Path) -> None:
+    """As far as this user may, and as the file system has them."""
+    with suppress(OSError):
+        status = old.stat()
+        new.chmod(stat.S_IMODE(status.st_mode))
+        if hasattr(os, "chown"):
+            os.chown(new, -1, status.st_gid)
+            os.chown(new, status.st_uid, -1)
 
 
 def _draft_name(path: Path, token: str) -> str:
-    return f".gradir-{zlib.crc32(os.fsencode(path.name)):08x}-{token}.tmp"
+    return f"{_prefix(path)}-{token}.tmp"
+
+
+def _prefix(path: Path) -> str:
+    return f".gradir-{zlib.crc32(os.fsencode(path.name)):08x}"

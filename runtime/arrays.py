@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import json
 import warnings
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -15,41 +14,53 @@ import safetensors
 import safetensors.numpy
 
 from gradir.files import PathLike, write_atomically
-from gradir.ir import Array
+from gradir.ir import BFLOAT16, FLOAT32, Array
 from gradir.ir.errors import FileError, GradirError, first_line
 
 SUFFIXES = (".npz", ".npy", ".safetensors")
-_KINDS = {"F": "f", "I": "i", "U": "u"}
+_ZIP_MAGIC = b"PK"
+_SAFETENSORS_TYPES = {"BOOL", "BF16", "F16", "F32", "F64"}
+_SAFETENSORS_TYPES |= {f"{kind}{bits}" for kind in "IU" for bits in (8, 16, 32, 64)}
 
 
 def read_arrays(path: PathLike) -> dict[str, Array]:
-    """The arrays in a file, whose format is told by its content. A lone array has the name ""."""
+    """The arrays in a file, whatever its suffix. A lone array has the name "".
+
+    An array of pickled objects is not read: it comes with its shape, and holds only None.
+    """
     path = Path(path)
     with _reading(path, "an array file"), path.open("rb") as file:
         start = file.read(64)
-    if start.startswith(b"PK"):
+    # Safetensors has no magic number, and may happen to start with another format's.
+    if _is_safetensors(path):
+        return read_safetensors(path)[0]
+    if start.startswith(_ZIP_MAGIC):
         return _read_npz(path)
     if start.startswith(np.lib.format.MAGIC_PREFIX):
         with _reading(path, "a .npy file"):  # mapped, so that it may be larger than the memory
             return {"": np.load(path, mmap_mode="r", allow_pickle=False)}
-    if start[8:9] == b"{":
-        return read_safetensors(path)[0]
     if start.startswith(b"version https://git-lfs"):
         raise FileError(f"{path} is a Git LFS pointer, not the data", hint="run git lfs pull")
+    if start and path.suffix == ".safetensors":
+        return read_safetensors(path)[0]  # which says what is wrong with it
     cause = "is not a .npz, .npy or .safetensors file" if start else "is empty"
     raise FileError(f"{path} {cause}", hint="save the arrays with numpy.savez")
 
 
 def read_safetensors(path: Path) -> tuple[dict[str, Array], dict[str, str]]:
-    """The arrays and the metadata. bfloat16, which NumPy lacks, becomes float32."""
-    with _reading(path, "a safetensors file"):
-        content = path.read_bytes()
-        arrays = {
-            name: _decode(path, entry["dtype"], entry["data"]).reshape(entry["shape"])
-            for name, entry in safetensors.deserialize(content)  # type: ignore[no-untyped-call]
-        }
-        header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
-        return dict(sorted(arrays.items())), header.get("__metadata__") or {}
+    """The arrays and the metadata. bfloat16 becomes float32."""
+    with (
+        _reading(path, "a safetensors file"),
+        path.open("rb"),  # the library's own errors do not say why a file cannot be opened
+        safetensors.safe_open(path, "np") as file,
+    ):
+        arrays = {}
+        for name in sorted(file.keys()):
+            if (code := file.get_slice(name).get_dtype()) not in _SAFETENSORS_TYPES:
+                raise FileError(f"{path} holds {code} values, which gradir cannot read")
+            array = file.get_tensor(name)
+            arrays[name] = array.astype(FLOAT32) if array.dtype == BFLOAT16 else array
+        return arrays, file.metadata() or {}
 
 
 def write_arrays(path: PathLike, arrays: Mapping[str, Array]) -> None:
@@ -87,22 +98,29 @@ def _read_npz(path: Path) -> dict[str, Array]:
             except ValueError as error:
                 if not _is_pickled(error):
                     raise
-                continue  # such as a list of class names; if it is needed, it is reported missing
+                member = _unread(archive.zip, name)  # harmless, unless an input needs it
             if isinstance(member, np.ndarray):
                 arrays[name] = member
-    if not arrays:
+    if all(array.dtype.hasobject for array in arrays.values()):
         raise FileError(f"{path} holds no arrays of numbers")
     return arrays
 
 
-def _decode(path: Path, code: str, data: bytes) -> Array:
-    if code == "BF16":
-        return (np.frombuffer(data, "<u2").astype(np.uint32) << 16).view(np.float32)
-    if code == "BOOL":
-        return np.frombuffer(data, np.uint8).astype(bool)
-    if code[0] not in _KINDS or code[1:] not in ("8", "16", "32", "64"):
-        raise FileError(f"{path} holds {code} values, which gradir cannot read")
-    return np.frombuffer(data, np.dtype(f"<{_KINDS[code[0]]}{int(code[1:]) // 8}"))
+def _unread(archive: zipfile.ZipFile, name: str) -> Array:
+    with archive.open(f"{name}.npy") as member:
+        is_old = np.lib.format.read_magic(member) == (1, 0)
+        read = (
+            np.lib.format.read_array_header_1_0 if is_old else np.lib.format.read_array_header_2_0
+        )
+        return np.broadcast_to(np.array(None), read(member)[0])
+
+
+def _is_safetensors(path: Path) -> bool:
+    try:
+        with safetensors.safe_open(path, "np"):
+            return True
+    except (safetensors.SafetensorError, OSError):
+        return False
 
 
 def _is_pickled(error: Exception) -> bool:

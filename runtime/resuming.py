@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from gradir.files import remove_drafts, require_writable
 from gradir.ir import Array, Graph, upstream
 from gradir.ir.errors import FileError
 from gradir.release import release
@@ -36,12 +35,17 @@ class Position:
 
 
 class RunFile:
-    """The checkpoint of one run. `settings` are what decides the batches, and may not change."""
+    """The checkpoint of one run. Its `source` and the `settings` of its batches may not change."""
 
     def __init__(
-        self, path: Path, session: Session, settings: Mapping[str, Any], every: int | None
+        self,
+        path: Path,
+        session: Session,
+        source: str,
+        settings: Mapping[str, Any],
+        every: int | None,
     ) -> None:
-        require_writable(path)
+        self._source = source
         self._path, self._session, self._settings, self._every = path, session, settings, every
         self._model = {"release": release(), "structure": _structure(session.graph)}
         self._saved_at, self._save_took = time.monotonic(), 0.0
@@ -59,6 +63,12 @@ class RunFile:
                 cause = f"{self._path} holds an unfinished run"
                 raise FileError(cause, hint="resume it, or delete the file to start again")
             return Position()
+        if self._source and run.get("source") not in (None, "", self._source):
+            raise FileError(
+                f"{self._path} is of a run that started from another source model",
+                hint="resume with that model, or choose another path",
+            )
+        self._source = self._source or run.get("source", "")
         for name, value in self._settings.items():
             if (before := run["settings"].get(name)) != value:
                 raise FileError(f"{self._path} is of a run with {name} {before}, not {value}")
@@ -76,12 +86,12 @@ class RunFile:
         began = time.monotonic()
         run = {
             "model": self._model,
+            "source": self._source,
             "settings": self._settings,
             "position": dataclasses.asdict(position),
             "finished": finished,
         }
         Checkpoint(state, json.dumps(run)).write(self._path)
-        remove_drafts(self._path)
         self._saved_at = time.monotonic()
         self._save_took = self._saved_at - began
 

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import math
 import signal
+import warnings
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
-from gradir.files import PathLike
+from gradir.files import PathLike, sole_writer
 from gradir.ir import Array, GraphError, OptionError
 from gradir.ir.errors import FeedError, GradirError
 from gradir.ir.options import require_count
+from gradir.optim.optimizer import STEP_COUNT
 from gradir.runtime.batches import Batch, Batches, Data, as_batches, batch_size_of, fixed_batch_size
 from gradir.runtime.interrupts import deferred_interrupts
 from gradir.runtime.metrics import Means, measure, require_evaluation
@@ -38,6 +41,7 @@ def train(
     checkpoint: PathLike | None = None,
     checkpoint_every: int | None = None,
     resume: bool = False,
+    source: str = "",
     progress: bool = True,
 ) -> History:
     """Run a training step over `data`, and return each scalar output's mean for each epoch.
@@ -48,7 +52,8 @@ def train(
     trained state, and its means join the history as `validation_<name>`.
 
     The file `checkpoint` is written now and then (or every `checkpoint_every` steps), on Ctrl-C
-    and at the end. With `resume`, training continues from it if it exists.
+    and at the end. With `resume`, training continues from it if it exists. `source` identifies what
+    the run starts from, such as a model file's hash: another source's checkpoint is not resumed.
     """
     _require_training(session)
     require_count("epochs", epochs)
@@ -70,17 +75,26 @@ def train(
         validator = _Validator(
             *validation, batch_size and max(batch_size // (shards or 1), 1), ranks
         )
-    file = None
-    if checkpoint is not None and ranks.is_first:
-        file = RunFile(Path(checkpoint), session, batches.settings, checkpoint_every)
-    position = ranks.from_first(lambda: file.start(resume) if file else Position())
-    if position.step and isinstance(session, ShardedSession):
-        session.take_first_state()
-    with (
-        deferred_interrupts(enabled=checkpoint is not None) as interrupts,
-        ProgressBar(epochs, batches.count, visible=progress and ranks.is_first) as bar,
-    ):
-        _Loop(session, ranks, batches, validator, file, position, bar, interrupts).run(epochs)
+    if seed and not (shuffle and isinstance(data, Mapping)):
+        warnings.warn("seed has no effect, since the loop does not shuffle this data", stacklevel=2)
+    with ExitStack() as stack:
+        file = None
+        if checkpoint is not None:
+            path = Path(checkpoint)
+            ranks.from_first(lambda: stack.enter_context(sole_writer(path)))
+            if ranks.is_first:
+                file = RunFile(path, session, source, batches.settings, checkpoint_every)
+        position = ranks.from_first(lambda: file.start(resume) if file else Position())
+        if position.step and isinstance(session, ShardedSession):
+            session.take_first_state()
+        if position.epoch > epochs and ranks.is_first:
+            cause = f"{checkpoint} is past epoch {epochs} already, after epoch {position.epoch}"
+            warnings.warn(f"nothing is trained: {cause}", stacklevel=2)
+        with (
+            deferred_interrupts(enabled=checkpoint is not None) as interrupts,
+            ProgressBar(epochs, batches.count, visible=progress and ranks.is_first) as bar,
+        ):
+            _Loop(session, ranks, batches, validator, file, position, bar, interrupts).run(epochs)
     return position.history
 
 
@@ -123,6 +137,8 @@ class _Loop:
             self._catch_up()
 
     def _run(self, epochs: int) -> None:
+        first_step, updates_before = self.at.step, self._updates_made()
+        is_whole_epoch = self.at.batch == 0 and self.at.epoch < epochs
         for _ in self._advance(epochs):
             if self.ranks.any(bool(self.interrupts)):
                 self.ranks.from_first(lambda: self._save(finished=False))
@@ -132,7 +148,20 @@ class _Loop:
                 return
             if self.file and self.file.is_due(self.at):
                 self._save(finished=False)
+        updates = self._updates_made()
+        if updates == 0 or (is_whole_epoch and updates is not None and updates == updates_before):
+            steps = self.at.step - first_step if updates else self.at.step
+            raise GradirError(
+                f"nothing was learned: all {steps} steps were skipped, as their gradients or "
+                "statistics were not finite",
+                hint="look for NaN in the data, lower the loss scale, or use precision='float32'",
+            )
         self.ranks.from_first(lambda: self._save(finished=self.at.batch == 0))
+
+    def _updates_made(self) -> int | None:
+        """The optimizer's count of steps, which leaves out skipped ones. None if it has none."""
+        count = self.session._buffers.current.get(STEP_COUNT)
+        return None if count is None else int(count.read())
 
     def _advance(self, epochs: int) -> Iterator[None]:
         """Train, and pause wherever the position and the state agree."""
@@ -197,8 +226,10 @@ class _Loop:
     def _sound_state(self) -> dict[str, Array]:
         """The state, unless training has ruined it. A skipped float16 step has not."""
         state, graph = self.session._finished_state(), self.session.graph
-        for name in graph.parameters:
-            if name in graph.updates and not np.isfinite(state[name]).all():
+        for name in sorted(graph.updates, key=lambda name: name not in graph.parameters):
+            value = state[name]
+            # An infinity that was there from the start, as in a mask, is no harm.
+            if not (np.isfinite(value) | (value == graph.state[name])).all():
                 raise GradirError(
                     f"training diverged: {name!r} is not finite after step {self.at.step}",
                     hint="lower the learning rate, or look for NaN in the data",

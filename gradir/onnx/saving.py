@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from pathlib import Path
 
+import safetensors
 import safetensors.numpy
 
-from gradir.files import PathLike, write_atomically
+from gradir.files import PathLike, require_writable, write_atomically
 from gradir.ir import BFLOAT16, CPU, DTypeError, Graph, Target
 from gradir.ir.errors import FileError
 from gradir.ir.traversal import nested_nodes
@@ -28,12 +29,30 @@ def save(
     model = export(graph, target).model
     contents = {}
     if graph.updates:
+        require_own_state(path)
         state = {name: graph.state[name] for name in graph.updates}
         metadata = {conventions.FORMAT_KEY: str(conventions.FORMAT_VERSION)}
         contents[conventions.state_path(path)] = safetensors.numpy.save(state, metadata)
     if declarations:
         declarations.add_to(model)
     write_atomically(contents | serialize(model, path))
+
+
+def require_own_state(model: Path) -> None:
+    """The user did not name the state's file, so it is replaced only if it is an earlier step's."""
+    path = conventions.state_path(model)
+    require_writable(path)
+    if path.exists() and not _is_state_file(path):
+        cause = f"the initial state would overwrite {path}, which gradir did not write for a step"
+        raise FileError(cause, hint="give the model another name, or move that file")
+
+
+def _is_state_file(path: Path) -> bool:
+    try:
+        with safetensors.safe_open(path, "np") as file:
+            return conventions.FORMAT_KEY in (file.metadata() or {})
+    except (safetensors.SafetensorError, OSError):
+        return False
 
 
 def _refuse_bfloat16_convolutions(graph: Graph) -> None:

@@ -17,6 +17,7 @@ from gradir.ir.origin import Origin, current_origin, new_site
 from gradir.optim.schedules import Rate, rate_at, require_rate
 
 _NAME = "optimizer"
+STEP_COUNT = f"{_NAME}.step"
 _LEAST_NORM = 1e-6
 
 
@@ -73,7 +74,7 @@ class Optimizer:
         names = [str(w.name) for w in gradients]
         exempt = set(select_names(self.no_decay, names, "trained parameter"))
         with derived_from(_shared_origin()):
-            count = ops.state(f"{_NAME}.step", 0)
+            count = ops.state(STEP_COUNT, 0)
             step = Step(rate_at(self.learning_rate, count.astype(dtype)), {count: count + 1})
             scale = self._clipping_scale(gradients, dtype)
         for w, gradient in gradients.items():

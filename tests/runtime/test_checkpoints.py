@@ -50,7 +50,7 @@ def test_a_killed_process_resumes_bit_equal(path, uninterrupted, disturbance, sa
     assert done.returncode == -signal.Signals[next(iter(disturbance.values()))[1]], done.stderr
     assert steps_in(path) == saved_steps
     np.testing.assert_equal(resume(path), uninterrupted)
-    assert list(path.parent.iterdir()) == [path]
+    assert [file for file in path.parent.iterdir() if file.suffix != ".lock"] == [path]
 
 
 def test_a_run_resumes_bit_equal_from_every_step(path, uninterrupted):
@@ -171,3 +171,50 @@ def test_a_checkpoint_loads_into_the_inference_graph(path):
     np.testing.assert_allclose(
         inference.run(DATA)["logits"], trained.run(DATA)["logits"], atol=1e-6
     )
+
+
+@pytest.mark.parametrize("name", ["run.safetensors", "link.safetensors"])
+def test_a_second_run_on_one_checkpoint_is_refused(path, name):
+    path.with_name("link.safetensors").symlink_to(path)
+
+    def batches(epoch):
+        yield DATA
+        options = json.dumps({"checkpoint": name, "resume": True})
+        second = run_python("-m", "tests.support.trainee", options, cwd=path.parent)
+        assert second.returncode == 1 and f"{name} is in use by another run" in second.stderr
+        yield DATA
+
+    train(gr.compile(step()), batches, checkpoint=path, checkpoint_every=1, progress=False)
+    assert steps_in(path) == 2
+
+
+def test_a_checkpoint_of_another_source_is_not_resumed(path):
+    resume(path, epochs=1, source="a")
+    resume(path, epochs=2)
+    with pytest.raises(gr.FileError, match="another source model"):
+        resume(path, source="b")
+    resume(path, source="b", resume=False)
+    with pytest.warns(UserWarning, match="nothing is trained"):
+        resume(path, source="b", epochs=3)
+
+
+def test_statistics_that_overflow_are_an_error_though_the_loss_is_finite(path):
+    x, peak = gr.input("x", ("batch",)), gr.state("peak", [-np.inf, -np.inf])
+    y = gr.assign(peak, gr.maximum(peak, gr.max(x * x)), carrier=x * 0)
+    graph = gr.training_step(gr.Graph({"loss": y.mean() + gr.parameter("w", 0.0)}), optim.SGD(1))
+    train(gr.compile(graph), {"x": [1.0, 2.0]}, progress=False)
+    with pytest.raises(gr.GradirError, match="'peak' is not finite"):
+        train(gr.compile(graph), {"x": [1.0, 1e30]}, checkpoint=path, progress=False)
+    assert not path.exists()
+
+
+@pytest.mark.filterwarnings("ignore:.*step was skipped")
+def test_a_run_that_skips_every_step_is_an_error_also_when_resumed(path):
+    graph = gr.training_step(classifier(), optim.SGD(0.1), precision="float16")
+    spoiled = DATA | {"x": DATA["x"] * np.nan}
+    for _ in range(2):
+        with pytest.raises(gr.GradirError, match="all 5 steps were skipped"):
+            resume(path, graph, spoiled, epochs=1, checkpoint_every=1)
+    resume(path, graph, epochs=2)
+    with pytest.raises(gr.GradirError, match="all 10 steps were skipped"):
+        resume(path, graph, spoiled)

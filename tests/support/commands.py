@@ -42,7 +42,8 @@ class CommandLine:
         return result.err
 
     def _files(self):
-        return {path: path.is_file() and path.read_bytes() for path in self._folder.rglob("*")}
+        paths = (path for path in self._folder.rglob("*") if path.suffix != ".lock")
+        return {path: path.is_file() and path.read_bytes() for path in paths}
 
 
 @pytest.fixture(name="gradir")

@@ -75,6 +75,21 @@ def test_bfloat16_is_read_as_float32(tmp_path):
     np.testing.assert_equal(read_arrays(tmp_path / "d"), {"x": [1.5, -2]})
 
 
+@pytest.mark.parametrize("start", [b"PK", b"\x93N"])
+def test_safetensors_may_start_like_another_format(tmp_path, start):
+    header = json.dumps({"x": {"dtype": "U8", "shape": [2], "data_offsets": [0, 2]}}).encode()
+    header = header.ljust(int.from_bytes(start, "little"))
+    (tmp_path / "d").write_bytes(start.ljust(8, b"\0") + header + b"\x01\x02")
+    np.testing.assert_equal(read_arrays(tmp_path / "d"), {"x": [1, 2]})
+
+
+@pytest.mark.parametrize("dtype", [object, str])
+def test_labels_that_are_chosen_over_a_column_of_text_get_a_warning(gradir, dtype):
+    np.savez("d.npz", x=IMAGES, species=Y.astype(dtype), fold=Y + 1)
+    with pytest.warns(UserWarning, match="taken from 'fold', since 'species' holds no numbers"):
+        match(INPUTS, read_data(["d.npz"], INPUTS))
+
+
 def test_channels_in_the_other_place_are_not_guessed():
     with pytest.raises(gr.FeedError, match=r"channels seem to be last: save numpy\.moveaxis"):
         match({"x": gr.input("x", ("N", 3, "H", "W"))}, {"x": np.zeros((2, 8, 8, 3))})
@@ -92,6 +107,9 @@ def test_channels_in_the_other_place_are_not_guessed():
         ({"x": X, "y": LABELS + 0.5}, "would not survive"),
         ({"x": X, "y": np.full((30, 3), 1 / 3)}, "one class index"),
         ({"x": X, "y": LABELS.astype(str)}, "number the classes from 0"),
+        ({"x": X, "labels": LABELS.astype(object), "fold": LABELS}, "pickled Python objects"),
+        ({"x": X, "y": LABELS.astype(object), "fold": LABELS}, "number the classes from 0"),
+        ({"x": X.astype(object), "noise": X, "y": LABELS}, "'x' of shape (30, 4) must hold"),
         ({"x": X[:0], "y": LABELS[:0]}, "no examples"),
         ({"x": X * np.nan, "y": LABELS}, "NaN in the data"),
     ],

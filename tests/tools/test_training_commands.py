@@ -7,6 +7,7 @@ import onnx
 import pytest
 from safetensors.numpy import load_file, save_file
 
+import gradir as gr
 from tests.support.onnx_files import (
     LABELS,
     W1,
@@ -191,3 +192,43 @@ def test_two_ranks_train_as_one_process_and_fail_with_one_message(gradir):
     np.savez("d.npz", x=X, labels=np.append(LABELS[1:], 3))
     done = run_python(*command, cwd=".", ranks=2)
     assert done.returncode == 1 and done.stderr.count("gradir: error: a label is outside") == 1
+
+
+def test_resuming_needs_the_same_source_model_under_any_name(gradir):
+    gradir(f"{TRAIN} -o t.onnx")
+    os.rename("m.onnx", "renamed.onnx")
+    gradir(f"{TRAIN.replace('m.onnx', 'renamed.onnx')} -o t.onnx --epochs 2 --resume")
+    other = onnx.load("renamed.onnx")
+    weight = other.graph.initializer[0]
+    weight.CopyFrom(onnx.numpy_helper.from_array(-onnx.numpy_helper.to_array(weight), weight.name))
+    onnx.save(other, "m.onnx")
+    assert "another source model" in gradir.refuses(f"{TRAIN} -o t.onnx --epochs 3 --resume")
+
+
+@pytest.mark.filterwarnings("ignore:.*step was skipped")
+def test_no_model_is_written_after_skipping_every_step(gradir):
+    np.savez("d.npz", x=X * np.nan, labels=LABELS)
+    result = gradir.attempt(f"{TRAIN} -o t.onnx --precision float16")
+    assert result.status == 1 and "all 4 steps were skipped" in result.err
+    assert not os.path.exists("t.onnx")
+
+
+def test_no_model_is_written_with_statistics_that_are_not_finite(gradir):
+    text = """(float[N, 4] x) => (float[N, 3] y) {
+        h = BatchNormalization(x, gamma, beta, mean, var)  y = MatMul(h, w) }"""
+    statistics = {"mean": [0] * 4, "var": [1] * 4}
+    save_model("m.onnx", text, gamma=[1] * 4, beta=[0] * 4, w=W1[:, :3], **statistics)
+    np.savez("d.npz", x=X * 1e20, labels=LABELS)
+    assert "'var' is not finite" in gradir.refuses(f"{TRAIN} -o t.onnx --batch-norm training")
+
+
+def test_the_outputs_keep_their_mode_and_their_links(gradir):
+    os.mkdir("store")
+    for name in ("step.onnx", "step.safetensors"):
+        os.symlink(f"store/{name}", name)
+    gradir(f"{STEP} --loss mse {SGD}")
+    os.chmod("store/step.onnx", 0o600)
+    gradir(f"{STEP} --loss cross-entropy {SGD}")
+    assert os.path.islink("step.onnx") and os.path.islink("step.safetensors")
+    assert os.stat("step.onnx").st_mode & 0o777 == 0o600
+    assert "labels" in gr.load("store/step.onnx").inputs

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import re
+import warnings
 from argparse import ArgumentParser, Namespace
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -15,7 +16,7 @@ from gradir.ir import Array, Graph, Tensor
 from gradir.ir.errors import FeedError, suggest
 from gradir.runtime.arrays import read_arrays
 from gradir.tools.commands import flags
-from gradir.tools.commands.fitting import fit, fits
+from gradir.tools.commands.fitting import fit, fits, holds_numbers
 from gradir.tools.commands.objective import LABELS, TARGET
 from gradir.tools.commands.sizes import example_sizes
 
@@ -105,6 +106,8 @@ def match(inputs: Mapping[str, Tensor], pool: Mapping[str, Array]) -> dict[str, 
             if not sure:
                 break
             keys |= sure
+            if is_candidate is _has_the_type:
+                _warn_of_unusable_rivals(sure, {key: pool[key] for key in free})
     for name, found in options.items():
         if len(options) == len(free) == 1:  # the last of each: say why it does not fit
             keys[name] = free[0]
@@ -117,6 +120,16 @@ def match(inputs: Mapping[str, Tensor], pool: Mapping[str, Array]) -> dict[str, 
     return {
         name: fit(name, tensor, keys[name], pool[keys[name]]) for name, tensor in inputs.items()
     }
+
+
+def _warn_of_unusable_rivals(pairs: Sequence[tuple[str, str]], pool: Mapping[str, Array]) -> None:
+    """Labels that are text fit nothing, so another column may be the only one that fits."""
+    for name, key in pairs:
+        for rival, array in pool.items():
+            is_column = array.shape[:1] == pool[key].shape[:1] and not holds_numbers(array)
+            if is_column and name in (LABELS, TARGET):
+                cause = f"input {name!r} is taken from {key!r}, since {rival!r} holds no numbers"
+                warnings.warn(f"{cause}; if that is meant, say {name}=FILE:{key}", stacklevel=2)
 
 
 def _has_the_name(name: str, inputs: Mapping[str, Tensor], key: str, array: Array) -> bool:

@@ -14,9 +14,13 @@ from gradir.tools.commands.objective import LABELS
 _BRIGHTEST = 1
 
 
+def holds_numbers(array: Array) -> bool:
+    return array.dtype.kind in "biuf"
+
+
 def fits(name: str, wanted: Tensor, array: Array) -> bool:
     """Whether `array` could be meant for the input. Its first axis may hold any number of rows."""
-    if array.dtype.kind not in "biuf":
+    if not holds_numbers(array):
         return False
     is_whole = (
         wanted.type.is_float
@@ -34,9 +38,10 @@ def fit(name: str, wanted: Tensor, key: str, array: Array) -> Array:
     Its element type stays, and is converted batch by batch.
     """
     label = f"the array {key!r} of shape {array.shape}"
-    if array.dtype.kind not in "biuf":
+    if not holds_numbers(array):
         hint = "number the classes from 0" if name == LABELS else ""
-        raise FeedError(f"{label} must hold numbers, but holds {array.dtype}", hint=hint)
+        held = "pickled Python objects" if array.dtype.hasobject else array.dtype
+        raise FeedError(f"{label} must hold numbers, but holds {held}", hint=hint)
     array = _as_indices(name, wanted, array)
     shapes = _arrangements(array.shape, wanted.shape)
     if len(shapes) != 1:

@@ -5,12 +5,14 @@ A checkpoint is kept beside OUT. Under mpiexec, the ranks share each batch.
 
 from __future__ import annotations
 
+import hashlib
 import time
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
 import gradir as gr
 from gradir.onnx.loading import ModelFile
+from gradir.ops.random import COUNTER, SEED
 from gradir.passes.pipeline import fix_sizes
 from gradir.runtime import ShardedSession, train
 from gradir.runtime.batches import Batch, fixed_batch_size
@@ -89,9 +91,18 @@ def _train(args: Namespace, ranks: Ranks) -> None:
         checkpoint=checkpoint,
         checkpoint_every=args.checkpoint_every,
         resume=args.resume,
+        source=_digest(objective),
     )
     if ranks.is_first:
         write_model(_for_inference(source).with_state(session.state), source, args)
+
+
+def _digest(model: gr.Graph) -> str:
+    """Of its weights, so that a model may be renamed or exported again."""
+    digest = hashlib.sha256()
+    for name in sorted(model.state.keys() - {SEED, COUNTER}):
+        digest.update(model.state[name].tobytes())
+    return digest.hexdigest()
 
 
 def _for_inference(source: ModelFile) -> gr.Graph:

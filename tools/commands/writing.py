@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from argparse import Namespace
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,12 +9,11 @@ from tempfile import TemporaryDirectory
 
 import gradir as gr
 from gradir.api import save_with
-from gradir.files import require_writable
+from gradir.files import require_writable, write_atomically
 from gradir.ir import Graph, GraphError
 from gradir.ir.errors import FileError
-from gradir.onnx import conventions
 from gradir.onnx.loading import ModelFile
-from gradir.runtime.arrays import read_safetensors
+from gradir.onnx.saving import require_own_state
 from gradir.runtime.loading import load_problem
 from gradir.tools.commands import flags
 from gradir.tools.commands.printing import say
@@ -48,7 +46,7 @@ def write_model(graph: Graph, source: ModelFile, args: Namespace) -> None:
     """Write `graph`, which was made from `source`, to -o."""
     path: Path = args.output
     if graph.updates:
-        _require_own_state(conventions.state_path(path))
+        require_own_state(path)
     with TemporaryDirectory(prefix=".gradir-", dir=path.parent) as folder:
         draft = Path(folder, path.name)
         save_with(source.declarations, graph, draft, args.device)
@@ -58,14 +56,5 @@ def write_model(graph: Graph, source: ModelFile, args: Namespace) -> None:
         for weights in (path.with_name(file.name) for file in companions):
             if weights.exists():
                 require_output(weights, source.paths)
-        for file in [*companions, draft]:
-            os.replace(file, path.with_name(file.name))
+        write_atomically({path.with_name(f.name): f.read_bytes() for f in [*companions, draft]})
     say(f"wrote {' and '.join(str(path.with_name(file.name)) for file in [draft, *companions])}")
-
-
-def _require_own_state(path: Path) -> None:
-    """The user did not name this file, so it is replaced only if it is an earlier step's state."""
-    require_writable(path)
-    if path.exists() and conventions.FORMAT_KEY not in read_safetensors(path)[1]:
-        cause = f"the initial state would overwrite {path}, which gradir did not write"
-        raise FileError(cause, hint="choose another -o")
