@@ -5,13 +5,19 @@ BIN := $(VENV)/bin
 PEERS ?= .venv-peers
 LOWEST ?= .venv-lowest
 
-.PHONY: demo test test-lowest test-peers surface bench lint lint-page
+.PHONY: demo test test-sanitized test-lowest test-peers surface bench lint lint-page
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/atrous_mnist.py
 
 test: lint examples/plain_loop/node_modules
 	$(BIN)/pytest --numprocesses auto --quiet
+
+# The generated kernels under GCC's AddressSanitizer, each array in an allocation of its own.
+test-sanitized: $(VENV)/.dev
+	CC="cc -fsanitize=address" ASAN_OPTIONS=detect_leaks=0 GRADIR_EXACT_ARRAYS=1 \
+	LD_PRELOAD="$$(cc -print-file-name=libasan.so) $$(cc -print-file-name=libstdc++.so)" \
+	$(BIN)/pytest --numprocesses auto --quiet tests/runtime/test_generated_*.py
 
 # The oldest releases that pyproject.toml allows, with the CPU-only onnxruntime.
 test-lowest:

@@ -60,12 +60,6 @@ __attribute__((constructor)) static void create_locals_key(void) {
   pthread_key_create(&locals_key, free_locals);
 }
 
-#ifdef __SANITIZE_ADDRESS__
-#define FITS(held, needed) ((held) == (needed)) /* so that every overrun is seen */
-#else
-#define FITS(held, needed) ((held) >= (needed))
-#endif
-
 static Locals *locals_for(const Stage *stage) {
   Locals *locals = pthread_getspecific(locals_key);
   if (!locals) {
@@ -73,7 +67,7 @@ static Locals *locals_for(const Stage *stage) {
     pthread_setspecific(locals_key, locals);
   }
   for (int i = 0; i < stage->local_count; i++) {
-    if (FITS(locals->bytes[i], stage->local_bytes[i])) continue;
+    if (locals->bytes[i] >= stage->local_bytes[i]) continue;
     free(locals->arrays[i]);
     locals->arrays[i] = 0, locals->bytes[i] = 0;
     if (posix_memalign(&locals->arrays[i], CACHE_LINE, stage->local_bytes[i])) return 0;

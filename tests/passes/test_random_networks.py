@@ -13,7 +13,7 @@ from gradir import optim, passes
 from gradir.ir import evaluate
 from gradir.runtime.reference import in_float64
 from tests.support.checks import run_exported
-from tests.support.random_networks import RandomCouplings, RandomNetwork
+from tests.support.random_networks import RandomCouplings, RandomNetwork, assert_agree
 
 SEEDS = range(*map(int, os.environ.get("GRADIR_SEEDS", "0:8").split(":")))
 PASSES = [
@@ -54,14 +54,6 @@ class Case(RandomNetwork):
     def check(self, graph):
         for _, feeds, expected in self.samples:
             assert_agree(run_exported(graph, feeds), expected)
-
-
-def assert_agree(found, expected, tolerance=2e-4):
-    """A gradient that cancels to 0, such as a bias's before a norm, is judged by the others."""
-    floor = max(np.abs(value).max() for value in expected.values()) / 20
-    for name, value in expected.items():
-        limit = tolerance * max(np.abs(value).max(), floor)
-        np.testing.assert_allclose(found[name], value, 0, limit, err_msg=name, equal_nan=False)
 
 
 class CoupledCase(Case, RandomCouplings):

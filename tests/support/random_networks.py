@@ -140,3 +140,11 @@ class RandomCouplings(RandomNetwork):
     def gated(self, x, depth):
         y = self.convolution(x)
         return self.block(y, depth) * gr.tanh(gr.max(y, (1, 2), keepdims=True))
+
+
+def assert_agree(found, expected, tolerance=2e-4):
+    """A gradient that cancels to 0, such as a bias's before a norm, is judged by the others."""
+    floor = max(np.abs(value).max() for value in expected.values()) / 20
+    for name, value in expected.items():
+        limit = tolerance * max(np.abs(value).max(), floor)
+        np.testing.assert_allclose(found[name], value, 0, limit, err_msg=name, equal_nan=False)
