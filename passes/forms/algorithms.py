@@ -13,8 +13,8 @@ import numpy as np
 
 from gradir.ir import Array
 
-_POINTS = (0.0, 1.0, -1.0, 0.5, -2.0)
-"""With infinity, these are the six that round least. More of them would lose digits quickly."""
+_FEW_POINTS, _POINTS = (0.0, 1.0, -1.0, 0.5), (0.0, 0.625, -0.625, 1.5, -1.5)
+"""With infinity, the latter are six that round little. More of them would lose digits quickly."""
 
 
 class Algorithm(NamedTuple):
@@ -71,9 +71,10 @@ def _unstrided(tile: int, kernel: int) -> Algorithm:
 def _winograd(tile: int, kernel: int) -> Algorithm:
     """The transpose of multiplying two polynomials by their values at as many points as cells."""
     cells = tile + kernel - 1
+    points = _POINTS if cells > len(_POINTS) else _FEW_POINTS[: cells - 1]
 
     def values(coefficients: int) -> Array:
-        finite = np.vander(_POINTS[: cells - 1], coefficients, increasing=True)
+        finite = np.vander(points, coefficients, increasing=True)
         return np.vstack([finite, np.eye(coefficients)[-1]])
 
     return Algorithm(np.linalg.inv(values(cells)).T, values(kernel), values(tile).T)

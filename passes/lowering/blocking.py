@@ -13,14 +13,19 @@ from itertools import product
 from typing import NamedTuple
 
 _LANES = 8
-_NEAR_BYTES, _SHARED_BYTES = 400 << 10, 10 << 20
+_NEAR_BYTES, _SHARED_BYTES = 400 << 10, 6 << 20
 """What a core's own cache holds, and what it may expect of the shared one."""
-_NEAR, _SHARED, _FAR = 0.01, 0.06, 0.2
-"""Cycles to move a byte to or from each of them, and to or from memory."""
+_NEAR, _SHARED, _FAR = 0.005, 0.025, 0.15
+"""Cycles to move a byte of a packed block to or from each of them, and to or from memory."""
+_TENSOR = 0.1
+"""The same for a byte of a tensor that is too large for a core's own cache."""
+_RUN_START = 48
+"""Beginning a run of a tensor's adjacent elements takes as long as this many more."""
+_ENDLESS = 1 << 20
 _STAGE, _TASK = 4000, 400
 _START_DEPTH = 4
 """Starting and storing a tile of sums takes as long as this many steps of it."""
-_CORES = {2: 0.9, 4: 0.07, 16: 0.03}
+_CORES = {2: 0.95, 4: 0.04, 16: 0.01}
 """Core counts, with the weight that each has in judging how evenly tasks divide."""
 
 
@@ -67,7 +72,7 @@ class Blocking(NamedTuple):
 @lru_cache(maxsize=4096)
 def best_blocking(problem: Product) -> Blocking:
     rows = _block_sizes(
-        problem.rows, (12, 24, 48, 96, 192, 384), 16 if problem.left_is_transposed else 6
+        problem.rows, (12, 24, 48, 96, 128, 256), 16 if problem.left_is_transposed else 6
     )
     depths = _block_sizes(problem.depth, (32, 64, 128, 256), 16)
     columns = _block_sizes(problem.columns, (16, 32, 64, 128, 256, 512), 16)
@@ -93,25 +98,31 @@ def _blockings(problem: Product, rows: int, depth: int, columns: int) -> Iterato
     width = 4 * p.positions
     nearby = _byte_cycles(width * (rows * depth + depth * columns + rows * columns))
 
-    def operand(size: int, cycles: float, source: int, uses: int) -> tuple[float, bool]:
-        making = size * (cycles / _LANES + source * _byte_cycles(size * source))
+    def operand(size: int, cycles: float, source: int, run: int, uses: int) -> tuple[float, bool]:
+        making = size * (cycles / _LANES + source * _tensor_cycles(size * source, run))
         private = uses * (making + 2 * size * width * nearby)
-        shared = _STAGE + making + (1.5 + uses) * size * width * _byte_cycles(size * width)
+        shared = _STAGE + making + (3 + uses) * size * width * _byte_cycles(size * width)
         return min(private, shared), shared < private
 
-    left_cost, shares_left = operand(left, p.left_cycles, p.left_bytes, column_blocks)
+    left_run = _run(rows, p.rows) if p.left_is_transposed else _run(depth, p.depth)
+    run = _run(columns, p.columns)
+    left_cost, shares_left = operand(left, p.left_cycles, p.left_bytes, left_run, column_blocks)
     if not p.packs_left:
-        left_cost, shares_left = column_blocks * left * 4 * _byte_cycles(left * 4), False
-    right_cost, shares_right = operand(right, p.right_cycles, p.right_bytes, row_blocks)
+        left_cost, shares_left = (
+            column_blocks * left * 2 * _tensor_cycles(left * 4, left_run),
+            False,
+        )
+    right_cost, shares_right = operand(right, p.right_cycles, p.right_bytes, run, row_blocks)
     narrowness = (1.5 if columns <= _LANES else 1) * max(4 / rows, 1)
     steps = p.depth + depth_blocks * _START_DEPTH
     multiplying = result * p.positions * steps / (2 * _LANES) * narrowness
     common = left_cost + right_cost + multiplying + 2 * depth_blocks * result * width * nearby
+    common += 2 * result * p.result_bytes * _tensor_cycles(result * p.result_bytes, run)
     restoring = result * p.result_cycles / _LANES
     for wanted in (1, 2, 4, 8, 16) if p.may_split_depth and blocks < 16 else (1,):
         parts = _blocks(depth_blocks, _blocks(depth_blocks, wanted))
         partial = parts * result * p.result_bytes
-        summing = _STAGE + 2.5 * partial * _byte_cycles(partial) if parts > 1 else 0
+        summing = _STAGE + 3 * partial * _tensor_cycles(partial, _ENDLESS) if parts > 1 else 0
         tasks = blocks * parts
         total = common + parts * restoring + summing + tasks * _TASK
         idling = sum(weight * _blocks(tasks, n) * n / tasks for n, weight in _CORES.items())
@@ -121,6 +132,15 @@ def _blockings(problem: Product, rows: int, depth: int, columns: int) -> Iterato
 
 def _byte_cycles(size: int) -> float:
     return _NEAR if size <= _NEAR_BYTES else _SHARED if size <= _SHARED_BYTES else _FAR
+
+
+def _tensor_cycles(size: int, run: int) -> float:
+    return (_SHARED if size <= _NEAR_BYTES else _TENSOR) * (1 + _RUN_START / run)
+
+
+def _run(block: int, total: int) -> int:
+    """Whole rows follow one another."""
+    return block if block < total else _ENDLESS
 
 
 def _blocks(total: int, size: int) -> int:

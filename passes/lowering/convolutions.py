@@ -35,6 +35,7 @@ from gradir.passes.bodies import in_bodies
 from gradir.passes.forms.algorithms import is_winograd
 from gradir.passes.forms.geometry import Geometry, Part, format_dims, parts_of
 from gradir.passes.lowering.blocking import Product, best_blocking
+from gradir.passes.lowering.linear_maps import factorized
 from gradir.passes.lowering.support import has_fixed_shapes
 from gradir.passes.lowering.tiling import AxisTiling, axis_tilings
 from gradir.passes.pipeline import Options
@@ -143,7 +144,7 @@ def _transform_cycles(matrices: Sequence[Array]) -> float:
     cycles = 2.0 * math.prod(sizes)
     for axis, matrix in enumerate(matrices):
         lines = math.prod(sizes) // sizes[axis]
-        cycles += lines * (0.5 * np.count_nonzero(matrix) + 0.7 * len(matrix))
+        cycles += lines * (0.5 * factorized(matrix).operations + len(matrix))
         sizes[axis] = len(matrix)
     return cycles
 

@@ -118,4 +118,12 @@ def _tile_algorithm(sweep: Sweep, kernel: int, rate: int, steps: int) -> Algorit
         writes[:, number::count] = own.writes.T
         parts.append((reads, filters, writes))
     reads, filters, writes = map(np.vstack, zip(*parts, strict=True))
-    return Algorithm(reads, filters, writes.T)
+    # A weight of 1 saves a multiplication. The filter, transformed least often, makes up for it.
+    read_scales, write_scales = _last_nonzero(reads), _last_nonzero(writes[:, ::-1])
+    filters = filters * read_scales * write_scales
+    return Algorithm(reads / read_scales, filters, (writes / write_scales).T)
+
+
+def _last_nonzero(matrix: Array) -> Array:
+    """Of each row, as a column."""
+    return np.array([[row[np.flatnonzero(row)[-1]]] for row in matrix])

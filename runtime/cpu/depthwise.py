@@ -20,6 +20,7 @@ from gradir.passes.lowering.tiling import Sweep
 from gradir.runtime.codegen.evaluation import Evaluator, Routine
 from gradir.runtime.codegen.loops import Buffer, Builder
 from gradir.runtime.cpu.epilogue import Epilogue, SplitEpilogue
+from gradir.runtime.cpu.prefetching import loads_in, prefetch
 from gradir.runtime.cpu.vectors import Block, Vectors, ceiling, multiply_add, odd_lines
 
 _BAND_FLOATS = 48 << 10
@@ -75,7 +76,9 @@ class _Schedule:
         phases = len(self._down.phases), len(self._along.phases)
         row_length = self._steps[1] * phases[1]
         sums = code.local(FLOAT32, phases[0] * row_length * self._pixel)
-        epilogue = Epilogue(routine, vectors, code, grid[0] * grid[1], channels)
+        epilogue = Epilogue(
+            routine, vectors, code, grid[0] * grid[1], channels, self._width * self._channels
+        )
         for row in code.loop(band.length):
             for channel in vectors.covering(code, channels.length):
                 factors = [
@@ -173,6 +176,7 @@ class _Schedule:
         vectors = self._vectors
         for channel in vectors.across(code, channels):
             value = Evaluator(self._routine).read(x, (*pixel, channels.start + channel))
+            prefetch(code, loads_in([value]), int(x.size), int(x.shape[2]) * self._channels)
             whole = channel.uniform_part + vectors.lane + place * self._pixel
             code.store(to, whole, vectors.masked(value, channel, value.like(0)))
 

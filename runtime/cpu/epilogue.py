@@ -9,8 +9,9 @@ from gradir.ir import FLOAT32, Index, Scalar
 from gradir.ir.indices import IndexLike
 from gradir.passes.fusion.nests import Level
 from gradir.runtime.codegen.evaluation import Evaluator, Routine
-from gradir.runtime.codegen.loops import Builder
+from gradir.runtime.codegen.loops import Address, Builder
 from gradir.runtime.cpu.pointwise import schedule_pointwise
+from gradir.runtime.cpu.prefetching import loads_in, prefetch
 from gradir.runtime.cpu.sums import Sums
 from gradir.runtime.cpu.vectors import Block, Vectors
 
@@ -19,19 +20,31 @@ class Epilogue:
     """The other members of the nest, computed from each element while it is in a register."""
 
     def __init__(
-        self, routine: Routine, vectors: Vectors, code: Builder, shares: int, columns: Block
+        self,
+        routine: Routine,
+        vectors: Vectors,
+        code: Builder,
+        shares: int,
+        columns: Block,
+        ahead: int,
     ) -> None:
-        self._routine, self._code = routine, code
+        """`ahead` is how far to prefetch, in elements."""
+        self._routine, self._code, self._ahead = routine, code, ahead
         self._sums = Sums(routine, vectors, code, shares, columns)
 
     def take(self, offset: Index, column: Index, value: Scalar) -> None:
         """The anchor's element at `offset`, which is in this column of the task's block."""
-        nest, values = self._routine.nest, Evaluator(self._routine)
+        routine, code = self._routine, self._code
+        nest, values = routine.nest, Evaluator(routine)
         anchor, *others = nest.at_level(Level.ELEMENT)
-        values.give(self._code, anchor, offset, value)
+        values.give(code, anchor, offset, value)
         for member in others:
-            values.compute(self._code, member, offset)
-        self._sums.add(values, offset, column, nest.reductions(Level.COLUMN, Level.TOTAL))
+            values.compute(code, member, offset)
+        reductions = nest.reductions(Level.COLUMN, Level.TOTAL)
+        self._sums.add(values, offset, column, reductions)
+        read = loads_in([*values.members.values(), *(values.term(y, offset) for y in reductions)])
+        written = (Address(buffer, offset) for buffer in routine.results.values())
+        prefetch(code, [*read, *written], nest.domain.size, self._ahead)
 
     def finish(self, share: Index, first_column: IndexLike = 0) -> None:
         self._sums.finish(share, first_column)

@@ -18,6 +18,8 @@ from gradir.passes.lowering.blocking import Product
 from gradir.passes.lowering.convolutions import Tiled
 from gradir.passes.lowering.tiling import AxisTiling
 
+_PREFETCHED = 1024
+
 
 class Cell(NamedTuple):
     is_inside: Scalar
@@ -41,6 +43,8 @@ class Factor:
     """For each axis of a tile: positions x cells."""
     is_dense: bool = True
     """Whether all cells are inside the tensor."""
+    row_step: int = 0
+    """About how many elements lie between one row and the next, or 0 if that varies."""
 
     @property
     def cells(self) -> tuple[int, ...]:
@@ -50,13 +54,19 @@ class Factor:
     def is_plain(self) -> bool:
         return all(matrix.size == 1 for matrix in self.matrices)
 
+    def lookahead(self, channels: int) -> int:
+        """How far to prefetch, in elements, when this many channels of each row are visited."""
+        return self.row_step * min(-(-_PREFETCHED // (channels * math.prod(self.cells))), 8)
+
     def transposed(self) -> Factor:
         """With rows for channels. It must be dense."""
 
         def locate(batch: Index, row: Index, cell: Indices) -> Cell:
             return Cell(all_of([]), lambda channel: self.locate(batch, channel, cell).indices(row))
 
-        return replace(self, rows=self.channels, channels=self.rows, locate=locate)
+        return replace(
+            self, rows=self.channels, channels=self.rows, locate=locate, row_step=self.rows
+        )
 
 
 @dataclass(frozen=True)
@@ -97,7 +107,9 @@ def _of_matmul(y: Tensor) -> Factors:
                 head = (*(Index() if n == 1 else i for i, n in zip(shared, own, strict=False)), row)
             return Cell(all_of([]), lambda channel: (*head, channel))
 
-        factor = Factor(x, math.prod(leading) if is_flat else own[-2], channels, locate)
+        factor = Factor(
+            x, math.prod(leading) if is_flat else own[-2], channels, locate, row_step=channels
+        )
         return factor.transposed() if is_transposed else factor
 
     left, right, result = matrix(a), matrix(b, y.op.transpose_b), matrix(y)
@@ -148,7 +160,9 @@ def _image(
         inner = tuple(map(Index.assumed, pixel, size))
         return Cell(all_of(map(within, pixel, size)), lambda c: (image, *inner, group * width + c))
 
-    return Factor(x, math.prod(grid), width, locate, tuple(matrices), is_dense=False)
+    last = op.axes[-1]
+    step = (start(last, Index(last.steps)) - start(last, Index())).constant if last.rate == 1 else 1
+    return Factor(x, math.prod(grid), width, locate, tuple(matrices), False, step * channels)
 
 
 def _filter(op: Tiled, w: Tensor, matrices: Sequence[Array]) -> Factor:
@@ -158,4 +172,4 @@ def _filter(op: Tiled, w: Tensor, matrices: Sequence[Array]) -> Factor:
     def locate(group: Index, row: Index, tap: Indices) -> Cell:
         return Cell(all_of([]), lambda filter: (*tap, row, group * width + filter))
 
-    return Factor(w, channels, width, locate, tuple(matrices))
+    return Factor(w, channels, width, locate, tuple(matrices), row_step=filters)

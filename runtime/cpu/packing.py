@@ -8,10 +8,11 @@ from typing import TypeAlias
 
 from gradir.ir import FLOAT32, INT64, Index, Indices, Scalar
 from gradir.ir.indices import Counter, IndexLike, ravel
-from gradir.ir.scalars import Indexed, index_value, literal
+from gradir.ir.scalars import index_value, literal
 from gradir.runtime.codegen.evaluation import Evaluator, Routine
 from gradir.runtime.codegen.loops import AnyLane, Builder
 from gradir.runtime.cpu.factors import Factor
+from gradir.runtime.cpu.prefetching import loads_in, prefetch
 from gradir.runtime.cpu.transforms import TileTransform
 from gradir.runtime.cpu.vectors import Block, Vectors, odd_lines
 
@@ -71,6 +72,7 @@ class Packer:
         mark: Mark | None,
     ) -> None:
         code, vectors, factor = self._code, self._vectors, self._factor
+        ahead = factor.lookahead(channels.size)
         zero, lines = literal(0, FLOAT32), factor.cells[:-1]
         for line in code.loops(lines):
             bits = code.variable(literal(0, INT64))
@@ -80,7 +82,7 @@ class Packer:
                 for _ in code.when(cell.is_inside):
                     seen = code.variable(zero.equals(1), vectors.lanes)
                     for channel in vectors.across(code, channels):
-                        value = self._read(cell.indices(channels.start + channel))
+                        value = self._read(cell.indices(channels.start + channel), ahead)
                         value = vectors.masked(value, channel, zero)
                         stage(row, 0, number, channel.uniform_part + vectors.lane, value)
                         if mark:
@@ -104,15 +106,17 @@ class Packer:
             for channel in vectors.covering(code, channels.length):
                 first = channels.start + channel.uniform_part
                 square = [
-                    self._read(cell.indices((first + lane).at_most(channels.total - 1)))
+                    self._read(cell.indices((first + lane).at_most(channels.total - 1)), 32)
                     for lane in range(vectors.lanes)
                 ]
                 square = [vectors.masked(value, lanes, value.like(0)) for value in square]
                 for row, value in enumerate(vectors.transposed(square)[: lanes.lanes]):
                     stage(lanes.uniform_part, row, ravel(position, factor.cells), channel, value)
 
-    def _read(self, indices: Indices) -> Scalar:
-        return Evaluator(self._routine).read(self._factor.tensor, indices)
+    def _read(self, indices: Indices, ahead: int) -> Scalar:
+        value = Evaluator(self._routine).read(self._factor.tensor, indices)
+        prefetch(self._code, loads_in([value]), int(self._factor.tensor.size), ahead)
+        return value
 
 
 def element_of(
@@ -128,13 +132,8 @@ def runs_along_rows(routine: Routine, vectors: Vectors, factor: Factor) -> bool:
 
     def gathers(factor: Factor) -> int:
         vector = Index.of(Counter(factor.channels // vectors.lanes)) * vectors.lanes + vectors.lane
-        pending = [element_of(routine, factor, Index(), Index.of(Counter(factor.rows)), vector)]
-        seen = set(pending)
-        while pending:
-            operands = [x for x in pending.pop().operands if x not in seen]
-            seen.update(operands)
-            pending += operands
-        return sum(isinstance(x, Indexed) and x.index.lane_stride not in (0, 1) for x in seen)
+        value = element_of(routine, factor, Index(), Index.of(Counter(factor.rows)), vector)
+        return sum(load.index.lane_stride not in (0, 1) for load in loads_in([value]))
 
     can_turn = factor.rows >= vectors.lanes and factor.is_dense
     return can_turn and gathers(factor.transposed()) < gathers(factor)

@@ -22,7 +22,10 @@
   typedef type name##v __attribute__((vector_size(sizeof(type) * LANES), aligned(sizeof(type))));  \
   INLINE name##v name##_all(name x) { return (name##v)REPEAT(x); }                                 \
   INLINE void name##_store(name *to, name##v x, int lanes) {                                       \
-    if (lanes == LANES) *(name##v *)to = x;                                                        \
+    typedef type half __attribute__((vector_size(sizeof x / 2), aligned(sizeof(type))));           \
+    if (lanes == LANES && sizeof(type) <= 4) *(name##v *)to = x;                                   \
+    else if (lanes == LANES) /* GCC would move so wide a vector through the stack */               \
+      ((half *)to)[0] = ((half *)&x)[0], ((half *)to)[1] = ((half *)&x)[1];                        \
     else __builtin_memcpy(to, &x, lanes * sizeof(name));                                           \
   }
 TYPE(i8, signed char) TYPE(i16, short) TYPE(i32, int) TYPE(i64, long long)
@@ -46,6 +49,8 @@ SELECT(u8, i8) SELECT(u16, i16) SELECT(u32, i32) SELECT(u64, i64) SELECT(f64, i6
 #endif
 
 INLINE idx clamp(i64 index, idx last) { return index < 0 ? 0 : index > last ? last : index; }
+
+INLINE void prefetch(const void *address) { __builtin_prefetch(address); }
 
 INLINE i32 any_lane(i32v condition) {
 #if LANES == 8 && defined __AVX__

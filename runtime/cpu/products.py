@@ -145,7 +145,14 @@ class _Schedule:
         is_grouped = self._factors.batch_is_groups
         shares = row_blocks * (1 if is_grouped else product.batch)
         epilogue = (
-            Epilogue(routine, vectors, code, shares, columns)
+            Epilogue(
+                routine,
+                vectors,
+                code,
+                shares,
+                columns,
+                self._factors.result.lookahead(columns.size),
+            )
             if blocking.parts == 1
             else SplitEpilogue(routine, vectors, code, blocking.parts, part)
         )

@@ -5,10 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
 from gradir.ir import FLOAT32, Array, Index, Scalar
 from gradir.ir.scalars import literal
+from gradir.passes.lowering.linear_maps import Terms, factorized
 from gradir.runtime.codegen.loops import Builder
 from gradir.runtime.cpu.vectors import Vectors, multiply_add
 
@@ -51,14 +50,17 @@ class TileTransform:
             sizes[axis] = len(matrix)
 
 
-def _linear_map(matrix: Array, values: Sequence[Scalar]) -> list[Scalar]:
-    return [_weighted_sum(row, values) for row in matrix]
+def _linear_map(matrix: Array, cells: Sequence[Scalar]) -> list[Scalar]:
+    program, values = factorized(matrix), list(cells)
+    for terms in program.shared:
+        values.append(_weighted_sum(terms, values))
+    return [_weighted_sum(terms, values) for terms in program.rows]
 
 
-def _weighted_sum(weights: Array, values: Sequence[Scalar]) -> Scalar:
-    terms = [(float(np.float32(w)), x) for w, x in zip(weights, values, strict=True) if w]
+def _weighted_sum(terms: Terms, values: Sequence[Scalar]) -> Scalar:
     total = None
-    for weight, x in sorted(terms, key=lambda term: term[0] != 1):
+    for number, weight in sorted(terms.items(), key=lambda term: term[1] != 1):
+        x = values[number]
         if total is not None and abs(weight) == 1:
             total = total + x if weight == 1 else total - x
         else:
