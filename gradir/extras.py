@@ -9,7 +9,7 @@ from types import ModuleType
 from gradir.ir.errors import GradirError
 
 _PACKAGES = {
-    "cuda": '"onnxruntime-gpu[cuda,cudnn]"',
+    "cuda": '"onnxruntime-gpu[cuda,cudnn]" "cuda-bindings~=13.0" "nvidia-cudnn-frontend~=1.18.0"',
     "mpi": "mpi4py" if sys.platform == "win32" else "mpi4py mpich",
     "viz": "pygraphviz matplotlib",
 }

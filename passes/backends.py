@@ -7,7 +7,10 @@ from dataclasses import dataclass, replace
 from gradir.ir import CPU, CUDA, Graph, Rule, Target
 from gradir.onnx.half import round_explicitly
 from gradir.ops.attention import AttentionOp
+from gradir.passes import cuda
 from gradir.passes.atrous import fold_atrous, fuse_atrous, fuse_where_faster
+from gradir.passes.cuda.atrous import TimedBlocking
+from gradir.passes.cuda.attention import attend_in_cudnn
 from gradir.passes.expansion import expand_composites, expand_for_onnx
 from gradir.passes.forms import choose_forms_by
 from gradir.passes.fusion import fuse
@@ -20,9 +23,13 @@ from gradir.passes.lowering.bounds import check_indices
 from gradir.passes.lowering.convolutions import lower_convolutions, store_transposed_operands
 from gradir.passes.lowering.freezing import fold_frozen_state
 from gradir.passes.lowering.pools import lower_pools
-from gradir.passes.lowering.primitives import lower_to_primitives, moments_in_float64
+from gradir.passes.lowering.primitives import (
+    lower_to_primitives,
+    moments_around_first,
+    moments_in_float64,
+)
 from gradir.passes.memory import apply_pending_mode
-from gradir.passes.pipeline import Options, Pipeline, without_options
+from gradir.passes.pipeline import Options, Pass, Pipeline, without_options
 from gradir.passes.scheduling import schedule
 from gradir.passes.simplification import simplify
 
@@ -59,11 +66,18 @@ def _absorb_rates(graph: Graph, options: Options) -> Graph:
     return fuse_atrous(graph) if options.atrous == "space-to-batch" else fold_atrous(graph)
 
 
-def _fusion(batch_norm: Rule, rules: FusionRules) -> Pipeline:
+def _time_atrous_forms(graph: Graph, options: Options) -> Graph:
+    if options.atrous == "auto":
+        return fuse_where_faster(graph, TimedBlocking(options.timer))
+    return _absorb_rates(graph, options)
+
+
+def _fusion(batch_norm: Rule, rules: FusionRules, **on_primitives: Pass) -> Pipeline:
     """How every backend's generated passes end."""
     return {
         "checks": without_options(check_indices),
         "primitives": lambda graph, options: lower_to_primitives(graph, batch_norm),
+        **on_primitives,
         "constants": without_options(fold_frozen_state),
         "schedule": without_options(schedule),
         "fusion": lambda graph, options: fuse(graph, rules),
@@ -110,6 +124,19 @@ CUDA_BACKEND = Backend(
     is_host=False,
     has_cost_model=False,
     portable_passes={**_SIMPLIFY, **_PORTABLE_FORMS, **_MEMORY},
-    generated_passes={},
+    generated_passes={
+        "simplify": without_options(simplify),
+        "attention": without_options(attend_in_cudnn),
+        "atrous": _time_atrous_forms,
+        "forms": without_options(cuda.lower_convolutions),
+        "pools": without_options(lower_pools),
+        "layout": lambda graph, options: choose_layouts(simplify(graph)),
+        "memory": without_options(apply_pending_mode),
+        **_fusion(
+            moments_around_first,
+            FusionRules(anchor=lambda node: None, packed_bytes=10 << 20, mixes_reductions=False),
+            products=without_options(cuda.lower_products_and_scatters),
+        ),
+    },
 )
 _BACKENDS = {backend.target.kind: backend for backend in (CPU_BACKEND, CUDA_BACKEND)}

@@ -12,6 +12,7 @@ from gradir.passes.pipeline import Options
 from gradir.passes.plan import Plan, lower
 from gradir.passes.typical import TypicalSizes
 from gradir.runtime.compiler import ToolchainError
+from gradir.runtime.cuda.self_test import self_test_problem
 from gradir.runtime.executable import Executable
 from gradir.runtime.loading import Settings
 from gradir.runtime.toolchains import toolchain_for
@@ -29,7 +30,8 @@ def make_plan(graph: Graph, options: Options) -> Plan:
         return lower(graph, options, generated=False)
     if options.kernels == "auto" and (reason := _not_worth_compiling(graph)):
         return lower(graph, options, generated=False).with_fallback(_SUBJECT, reason)
-    if problem := toolchain_for(options.backend).problem():
+    backend = options.backend
+    if problem := toolchain_for(backend).problem() or self_test_problem(backend.target):
         return _without_toolchain(graph, options, problem)
     return lower(graph, options, generated=True)
 

@@ -9,6 +9,7 @@ from gradir.ir import Node, Target
 from gradir.passes.backends import Backend
 from gradir.runtime.bridge import Entry
 from gradir.runtime.cpu.toolchain import CpuToolchain
+from gradir.runtime.cuda.toolchain import CudaToolchain
 from gradir.runtime.loading import Settings
 
 
@@ -23,18 +24,10 @@ class Toolchain(Protocol):
         """The code of each node, whose op is a `Kernel`. Raises a `ToolchainError` if it fails."""
 
 
-class _Missing:
-    def __init__(self, target: Target) -> None:
-        self._target = target
-
-    def problem(self) -> str | None:
-        return f"there are none for {self._target.kind}"
-
-    def build(self, nodes: Sequence[Node], settings: Settings) -> Mapping[Node, Entry]:
-        raise NotImplementedError
-
-
-_TOOLCHAINS: Mapping[str, Callable[[Target], Toolchain]] = {"cpu": CpuToolchain, "cuda": _Missing}
+_TOOLCHAINS: Mapping[str, Callable[[Target], Toolchain]] = {
+    "cpu": CpuToolchain,
+    "cuda": CudaToolchain,
+}
 
 
 def toolchain_for(backend: Backend) -> Toolchain:

@@ -13,8 +13,11 @@ import onnxruntime as ort
 
 from gradir.ir import Graph
 from gradir.onnx.export import export
+from gradir.ops.kernel import Kernel
 from gradir.passes.backends import Backend
+from gradir.passes.plan import Plan
 from gradir.runtime.cache import cached, processor
+from gradir.runtime.executable import Executable
 from gradir.runtime.gpus import using
 from gradir.runtime.loading import Settings, open_session
 
@@ -33,7 +36,7 @@ class DeviceTimer:
 
     def __call__(self, graph: Graph) -> float:
         model = export(graph, self._backend.target, for_session=True).model.SerializeToString()
-        key = self._context + hashlib.sha256(model).digest()
+        key = self._context + hashlib.sha256(model).digest() + bytes([_is_lowered(graph)])
         if key not in self._known:
             with using(self._backend.target):
                 text = cached("tuning", key, lambda: repr(self._measure(graph, model)).encode())
@@ -43,7 +46,11 @@ class DeviceTimer:
     def _measure(self, graph: Graph, model: bytes) -> float:
         """The best of several runs, with all data on the device."""
         target = self._backend.target
-        session = open_session(model, self._backend, self._settings)
+        if _is_lowered(graph):
+            executable = Executable(Plan(graph, self._backend, "generated"), self._settings)
+            session = executable.session
+        else:
+            session = open_session(model, self._backend, self._settings)
         binding, kept = session.io_binding(), []  # a binding does not keep its arrays alive
         for name, x in [*graph.inputs.items(), *graph.outputs.items()]:
             ones = np.ones(tuple(map(int, x.shape)), x.dtype)
@@ -58,3 +65,7 @@ class DeviceTimer:
             binding.synchronize_outputs()
             times.append(time.perf_counter() - start)
         return min(times)
+
+
+def _is_lowered(graph: Graph) -> bool:
+    return any(isinstance(node.op, Kernel) for node in graph.nodes)

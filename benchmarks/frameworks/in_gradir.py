@@ -115,7 +115,8 @@ def loss_graph(workload: Workload) -> gr.Graph:
 
 def training_step(workload: Workload, precision: str = "float32") -> gr.Graph:
     optimizer = OPTIMIZERS[workload.optimizer](workload.learning_rate)
-    return gr.training_step(loss_graph(workload), optimizer, precision=precision)
+    scaling = {"loss_scale": "dynamic"} if precision == "float16" else {}  # as PyTorch's GradScaler
+    return gr.training_step(loss_graph(workload), optimizer, precision=precision, **scaling)
 
 
 def prepare(job: Job) -> Step:

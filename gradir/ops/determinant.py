@@ -28,7 +28,7 @@ class Det(Op):
         return x.with_shape(x.shape[:-2])
 
     def evaluate(self, x: Array) -> Any:
-        return np.linalg.det(x)
+        return np.linalg.det(x.astype(np.float64))
 
     def to_onnx(self, emit: Emitter, x: str) -> str:
         return emit.node("Det", x)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+from typing import Protocol
+
 from gradir.ir import Graph, Node
 from gradir.ops.batch_norm import OverBatch
 from gradir.ops.blocking import Reblock
@@ -11,10 +14,14 @@ from gradir.passes.atrous.fusion import fuse
 from gradir.passes.atrous.recognition import recognize_blocks
 from gradir.passes.bodies import in_bodies
 from gradir.passes.expansion import expand_composites
-from gradir.passes.forms.choice import Chooser
 from gradir.passes.forms.geometry import Geometry
 from gradir.passes.report import note
 from gradir.passes.simplification import simplify
+
+
+class BlockingChooser(Protocol):
+    def worth_blocking(self, graph: Graph, dilated: Collection[Node]) -> list[Node]:
+        """Those of the nodes that are faster on blocked images."""
 
 
 def fold_atrous(graph: Graph) -> Graph:
@@ -27,7 +34,7 @@ def fuse_atrous(graph: Graph) -> Graph:
     return fuse_where_faster(graph, None)
 
 
-def fuse_where_faster(graph: Graph, chooser: Chooser | None) -> Graph:
+def fuse_where_faster(graph: Graph, chooser: BlockingChooser | None) -> Graph:
     """Fuse the convolutions that `chooser` expects to gain, or all without one.
 
     Pairs that the graph came with are folded first, and so are judged like any other, unless this

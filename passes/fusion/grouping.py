@@ -116,7 +116,9 @@ class Grouping:
         reads = {(group.members[x], a) for x, a in recipe.sources.items() if x in group.members}
         elementwise = {(Level.ELEMENT, 1), (Level.ROW, group.columns)}
         if _domain_size(y) == group.size and reads <= elementwise:
-            return _own_level(y, group)
+            level = _own_level(y, group)
+            is_mixed = {Level.ROW, Level.COLUMN} <= {level, *group.members.values()}
+            return None if is_mixed and not self._rules.mixes_reductions else level
         if self._kinds[y.node] is Kind.POINTWISE and len(reads) == 1:
             ((level, access),) = reads
             return level if access == 1 and level is not Level.ELEMENT else None

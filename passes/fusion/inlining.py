@@ -9,7 +9,8 @@ from itertools import accumulate, groupby
 from operator import itemgetter
 from typing import TypeAlias
 
-from gradir.ir import Constant, Graph, Node, Tensor, Trait
+from gradir.ir import FLOAT32, Constant, Graph, Node, Tensor, Trait
+from gradir.ops.elementwise import Cast
 from gradir.ops.kernel import Materialize
 from gradir.ops.shape import Broadcast
 from gradir.passes.fusion.rules import Kind
@@ -128,6 +129,7 @@ class Inlining:
             if access == 1 and len(self._readers[x]) == 1 and x not in self._results:
                 recipe.private += inner.private
         is_free = op.traits & (Trait.MOVES_DATA | Trait.VIEW) and len(node.inputs) == 1
+        is_free = is_free or _widens_half(y)
         # A long chain of index maps is not free to compile, nor to address.
         recipe.cost += op.reads if not is_free or _ends_long_chain(y) else 0
         return recipe
@@ -176,6 +178,11 @@ class Inlining:
 
 def byte_size(tensor: Tensor) -> int:
     return int(tensor.size) * tensor.dtype.itemsize
+
+
+def _widens_half(y: Tensor) -> bool:
+    """A register holds a half as float32 anyway."""
+    return isinstance(y.op, Cast) and y.dtype == FLOAT32 and y.inputs[0].type.is_half
 
 
 def _ends_long_chain(y: Tensor) -> bool:

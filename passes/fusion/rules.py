@@ -29,3 +29,5 @@ class FusionRules:
     """The kind of anchor that a node of fixed sizes is, if the backend has a schedule for it."""
     packed_bytes: int
     """Nests that read and write no more than this share a kernel with others."""
+    mixes_reductions: bool = True
+    """Whether one nest may reduce both along its rows and down its columns."""

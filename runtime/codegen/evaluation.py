@@ -69,8 +69,12 @@ class Evaluator:
 
     def compute(self, code: Builder, member: Tensor, offset: Index) -> None:
         """A member that is no reduction, at this position in row-major order."""
-        indices = unravel(offset, static_shape(member.shape))
-        self.give(code, member, offset, self._element(member, indices))
+        self.recompute(member, offset)
+        self.give(code, member, offset, self.members[member])
+
+    def recompute(self, member: Tensor, offset: Index) -> None:
+        """As `compute`, for a member that is stored elsewhere."""
+        self.members[member] = self._element(member, unravel(offset, static_shape(member.shape)))
 
     def give(self, code: Builder, member: Tensor, offset: Index, value: Scalar) -> None:
         """Set a member's value, and store it if it is a result."""

@@ -96,10 +96,14 @@ def bfloat16_rows():
 
 
 def in_bfloat16(row):
-    """The row's result and first derivatives, computed in bfloat16 between float32 ends."""
+    return computed_in("bfloat16", row)
+
+
+def computed_in(dtype, row):
+    """The row's result and first derivatives, computed in `dtype` between float32 ends."""
     inputs = row.inputs("float32")
     pairs = zip(inputs, row.operands, strict=True)
-    y = row.build(*(x if operand.dtype else x.astype("bfloat16") for x, operand in pairs))
+    y = row.build(*(x if operand.dtype else x.astype(dtype) for x, operand in pairs))
     floats = [x for x in inputs if x.type.is_float]
     if not (floats and y.type.is_float):
         return gr.Graph({"y": y.astype(io_dtype(y.dtype))}, inputs=inputs)

@@ -1,0 +1,1 @@
+"""Generated CUDA kernels and cuDNN calls: compiling, loading and launching them."""
