@@ -24,6 +24,7 @@ from gradir.ir.errors import (
     GraphError,
     IntegerGradientError,
     OptionError,
+    OutOfMemoryError,
     ShapeError,
     UnimplementedGradientError,
 )
@@ -131,6 +132,7 @@ __all__ = [
     "IntegerGradientError",
     "Op",
     "OptionError",
+    "OutOfMemoryError",
     "Report",
     "ShapeError",
     "Tensor",

@@ -1,11 +1,13 @@
 """Splits a training step into a gradient graph and an update graph, with one vector between them.
 
 The cut lies where the update's nodes read what depends on the batch. All that crosses it is a mean
-over the batch, so the weighted mean of the shards' vectors is the vector of the whole batch.
+over the batch, so the weighted mean of the shards' vectors is the vector of the whole batch. If a
+mean divides by something else than the number of examples, a third graph computes that beforehand.
 """
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -28,11 +30,13 @@ from gradir.ir import (
     upstream,
 )
 from gradir.ir.origin import new_site
-from gradir.ir.rewrite import bypass, substitute_tensors
+from gradir.ir.rewrite import bypass, substitute_tensors, transform
 from gradir.ops.random import SEED
 from gradir.ops.slicing import split_by_sizes
+from gradir.passes.divisors import Divisors
 
 VECTOR, SHARD = "shard/vector", "shard/number"
+TOTALS, SHARE = "shard/totals", "shard/share"
 _SEEDS_PER_SHARD = 2**32
 
 
@@ -45,11 +49,15 @@ class Split:
     """
     update: Graph
     """From the weighted mean of the vectors to the next state, and the step's scalar outputs."""
+    totals: Graph | None = None
+    """From a shard to a `VECTOR` likewise. If there is one, the gradient graph also takes the sum
+    of these as `TOTALS`, and the shard's `SHARE` of the examples."""
 
 
 def split_step(step: Graph) -> Split:
     step = bypass(step, Assign)
     step = step.replace(outputs={k: _as_float(y) for k, y in step.outputs.items() if y.size == 1})
+    step, totals = _with_whole_batch_divisors(step)
     local = _shard_tensors(step)
     own_checks = [pair for pair in step.checks if pair[1] in local]
     shared_checks = [pair for pair in step.checks if pair[1] not in local]
@@ -58,15 +66,7 @@ def split_step(step: Graph) -> Split:
     crossing = [x for x in dict.fromkeys([*roots, *read]) if x in local]
     _require_means(crossing)
     with derived_from(Origin("shards", "", new_site(), Role.UPDATE)):
-        dtype = np.result_type(FLOAT32, *{x.dtype for x in crossing})
-        cells = [x.astype(dtype).reshape(-1) for x in crossing]
-        vector = ops.concatenate([*cells, ops.zeros(1, dtype)])
-        total = ops.input(VECTOR, vector.shape, dtype)
-        *parts, _ = split_by_sizes(total, [*(x.size for x in crossing), 1], 0)
-        means = {
-            x: part.reshape(x.shape).astype(x.dtype)
-            for x, part in zip(crossing, parts, strict=True)
-        }
+        vector, total, means = _packed(crossing, VECTOR)
     shared = dict(zip(roots, substitute_tensors(roots, means), strict=True))
     update = step.replace(
         mapping=lambda tensor: shared.get(tensor, tensor),
@@ -76,10 +76,46 @@ def split_step(step: Graph) -> Split:
         binders={},
         memory=None,
     )
-    return Split(_gradient_graph(step, vector, own_checks), update)
+    return Split(_shard_graph(step, vector, own_checks), update, totals)
 
 
-def _gradient_graph(step: Graph, vector: Tensor, checks: Sequence[tuple[Check, Tensor]]) -> Graph:
+def _with_whole_batch_divisors(step: Graph) -> tuple[Graph, Graph | None]:
+    """The step for one shard, and the graph of the totals that it needs, if it needs any."""
+    divisors = Divisors(step)
+    for name, y in step.outputs.items():
+        if not divisors.is_exact(y):
+            warnings.warn(
+                f"the output {name!r} is not a mean over the examples or their labels, so each "
+                "shard computes its own, and their average may differ from the whole batch's",
+                stacklevel=2,
+            )
+    if not divisors.totals:
+        return step, None
+    with derived_from(Origin("shards", "", new_site())):
+        vector, total, whole = _packed(divisors.totals, TOTALS)
+        share = ops.input(SHARE, (), total.dtype)
+        values = substitute_tensors(list(divisors.degrees), whole)
+        replacements = {}
+        for (old, degree), new in zip(divisors.degrees.items(), values, strict=True):
+            scaled = (new.astype(share.dtype) * share**degree).astype(old.dtype) if degree else new
+            replacements[old.node] = [scaled]
+    totals = _shard_graph(step.replace(memory=None), vector, [])
+    step = transform(step, lambda node, _: replacements.get(node))
+    return step.replace(inputs=[*step.inputs.values(), total, share]), totals.replace(inputs=[])
+
+
+def _packed(tensors: Sequence[Tensor], name: str) -> tuple[Tensor, Tensor, dict[Tensor, Tensor]]:
+    """The vector of the tensors and a spare 0, an input of its type, and that input's parts."""
+    dtype = np.result_type(FLOAT32, *{x.dtype for x in tensors})
+    cells = [x.astype(dtype).reshape(-1) for x in tensors]
+    vector = ops.concatenate([*cells, ops.zeros(1, dtype)])
+    total = ops.input(name, vector.shape, dtype)
+    *parts, _ = split_by_sizes(total, [*(x.size for x in tensors), 1], 0)
+    pairs = zip(tensors, parts, strict=True)
+    return vector, total, {x: part.reshape(x.shape).astype(x.dtype) for x, part in pairs}
+
+
+def _shard_graph(step: Graph, vector: Tensor, checks: Sequence[tuple[Check, Tensor]]) -> Graph:
     shard = ops.input(SHARD, (), INT64)
     inputs = [*step.inputs.values(), shard]
     graph = step.replace(

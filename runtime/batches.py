@@ -34,8 +34,8 @@ class ArrayBatches:
             if name not in data:
                 held = ", ".join(map(repr, data)) or "nothing"
                 raise FeedError(f"the data has no array for input {name!r}", hint=f"it has {held}")
-        self._arrays = as_arrays({name: data[name] for name in inputs})
-        self._examples = count_examples(self._arrays)
+        self.arrays = as_arrays({name: data[name] for name in inputs})
+        self._examples = count_examples(self.arrays)
         if not self._examples:
             raise FeedError("the data holds no examples")
         fixed = fixed_batch_size(inputs)
@@ -52,7 +52,7 @@ class ArrayBatches:
         if self._seed is not None:
             np.random.default_rng([self._seed, number]).shuffle(order)
         for first in range(start * self._size, self._used, self._size):
-            yield take_rows(self._arrays, order[first : min(first + self._size, self._used)])
+            yield take_rows(self.arrays, order[first : min(first + self._size, self._used)])
 
 
 class GivenBatches:
@@ -65,6 +65,7 @@ class GivenBatches:
         except TypeError:  # a loader over a stream has the method, but no length
             self.count = None
         self.settings: dict[str, int | None] = {}
+        self.arrays: dict[str, Array] = {}
 
     def epoch(self, number: int, start: int = 0) -> Iterator[Batch]:
         batches = self._data if isinstance(self._data, Iterable) else self._data(number)

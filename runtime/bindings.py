@@ -64,6 +64,9 @@ class Bindings:
             return buffer.read()
         return np.array(self._bound[side].get_outputs()[self._places[name]].numpy())
 
+    def fed(self, side: int, name: str) -> Array:
+        return self._inputs[side][name].read()
+
     def _run(self, side: int, options: Any) -> None:
         binding = self._bound[side]
         for name in self._unbuffered:

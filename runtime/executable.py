@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
+
+import numpy as np
 
 from gradir.ir import BOOL, Array, Check, Node, TensorType
 from gradir.ir.errors import FeedError
@@ -13,11 +16,18 @@ from gradir.ir.traversal import nested_nodes
 from gradir.onnx import Export, export
 from gradir.ops.kernel import Kernel
 from gradir.passes.plan import Plan
+from gradir.runtime.bad_indices import find_bad_index
 from gradir.runtime.bindings import Bindings, DeviceBindings
 from gradir.runtime.bridge import Entry, bridge_library
 from gradir.runtime.dlpack import Feed
 from gradir.runtime.gpus import using
-from gradir.runtime.loading import DEFAULT_SETTINGS, Settings, cause_of
+from gradir.runtime.loading import (
+    DEFAULT_SETTINGS,
+    Settings,
+    allocating,
+    cause_of,
+    raise_if_out_of_memory,
+)
 from gradir.runtime.opening import LoadedModel, buffer_types
 from gradir.runtime.state import StateBuffers
 from gradir.runtime.toolchains import toolchain_for
@@ -45,6 +55,8 @@ class Executable:
         self._fetched = buffer_types(graph)
         self._fetched |= dict.fromkeys(exported.check_outputs, TensorType(BOOL, ()))
         self._bindings: Any = None
+        self.source = graph
+        """Where to look for the cause of a failed run. Its builder sets the unlowered graph."""
         if len(exported.model.graph.node) > _MANY_NODES:
             settings = replace(settings, free_early=True, skip_optimizer=True)
         self._loaded = LoadedModel(plan, exported.model, settings)
@@ -70,10 +82,10 @@ class Executable:
         try:
             values = loaded.session.run(list(self._fetched), feeds)
         except Exception as error:
-            raise _run_failure(error) from None
+            raise self._run_failure(error, lambda name: np.asarray(feeds[name])) from None
         for check, holds in zip(self._checks.values(), values[len(self._outputs) :], strict=True):
             if not holds:
-                _report(check)
+                self._report(check, lambda name: np.asarray(feeds[name]))
         return dict(zip(self._outputs, values, strict=False))
 
     def step(
@@ -95,7 +107,8 @@ class Executable:
     def upload(self, feeds: Mapping[str, Feed], state: StateBuffers, side: int) -> None:
         """Write the feeds of the next run that reads this side of the state."""
         if self._bindings is None:
-            self._bindings = self._bind(feeds, state)
+            with allocating():
+                self._bindings = self._bind(feeds, state)
         self._bindings.write(side, feeds)
 
     def launch(self, state: StateBuffers) -> None:
@@ -109,13 +122,13 @@ class Executable:
         try:
             self._bindings.wait(side)
         except Exception as error:
-            raise _run_failure(error) from None
+            raise self._run_failure(error, partial(self._bindings.fed, side)) from None
 
     def check(self, side: int) -> None:
         """Report the checks that a finished run has failed."""
         for name, check in self._checks.items():
             if not self._bindings.read(side, name):
-                _report(check)
+                self._report(check, partial(self._bindings.fed, side))
 
     def read(self, side: int, outputs: Iterable[str]) -> dict[str, Array]:
         return {name: self._bindings.read(side, name) for name in outputs}
@@ -129,7 +142,7 @@ class Executable:
     def _run_without_capture(self, error: Exception, state: StateBuffers) -> None:
         """Repeat a run whose kernels turn out to refuse capture. Raise any other error."""
         if not self._loaded.replays or "captur" not in str(error).lower():
-            raise _run_failure(error) from None
+            raise self._run_failure(error, partial(self._bindings.fed, state.side)) from None
         feeds = self._bindings.uploaded(state.side)
         reason = f"the capture fails ({cause_of(error)})"
         self._loaded, self._bindings = (
@@ -140,16 +153,17 @@ class Executable:
         self.launch(state)
         self.wait(state.side)
 
+    def _report(self, check: Check, feed: Callable[[str], Array]) -> None:
+        if check.fatal:
+            raise find_bad_index(self.source, check, feed) or FeedError(check.message)
+        warnings.warn(check.message, RuntimeWarning, stacklevel=6)
+
+    def _run_failure(self, error: Exception, feed: Callable[[str], Array]) -> FeedError:
+        raise_if_out_of_memory(error)
+        is_on_host = self.plan.backend.is_host  # after a failure, a GPU may not give the feeds back
+        bad_index = find_bad_index(self.source, None, feed) if is_on_host else None
+        return bad_index or FeedError(f"the graph cannot run on these inputs: {cause_of(error)}")
+
 
 def _export(plan: Plan, entries: Mapping[Node, Entry] | None) -> Export:
     return export(plan.graph, plan.backend.target, for_session=True, entries=entries)
-
-
-def _report(check: Check) -> None:
-    if check.fatal:
-        raise FeedError(check.message)
-    warnings.warn(check.message, RuntimeWarning, stacklevel=6)
-
-
-def _run_failure(error: Exception) -> FeedError:
-    return FeedError(f"the graph cannot run on these inputs: {cause_of(error)}")

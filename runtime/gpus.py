@@ -113,6 +113,21 @@ def count_gpus() -> int:
     return 0 if failed else count.value
 
 
+def gpu_identities() -> list[bytes]:
+    """The UUID of each visible GPU. Unlike its number, it is the same in every process."""
+    try:
+        count = count_gpus()
+    except OSError:
+        return []
+    identities = []
+    for index in range(count):
+        device, uuid = ctypes.c_int(), ctypes.create_string_buffer(16)
+        _call("cuDeviceGet", ctypes.byref(device), index)
+        _call("cuDeviceGetUuid_v2", uuid, device)
+        identities.append(uuid.raw)
+    return identities
+
+
 def free_memory(target: Target) -> int:
     """The bytes of a GPU that no process has taken."""
     free, total = ctypes.c_size_t(), ctypes.c_size_t()

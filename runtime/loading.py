@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -13,12 +14,22 @@ from typing import Any
 import onnxruntime as ort
 
 from gradir.ir import OptionError, require_choice
-from gradir.ir.errors import DeviceError
+from gradir.ir.errors import DeviceError, OutOfMemoryError
 from gradir.ir.options import require_count
 from gradir.passes.backends import CPU_BACKEND, Backend
+from gradir.passes.memory.modes import format_size
+from gradir.runtime.cores import default_threads
 from gradir.runtime.gpus import outlive_captures, using
 
 FATAL_ONLY = 4  # failures reach the user as exceptions, not as log lines too
+_NO_MEMORY = re.compile(
+    r"Failed to allocate memory|bad[_ ]alloc|out[_ ]of[_ ]memory|ALLOC_FAILED|Available memory of",
+    re.IGNORECASE,
+)
+MEMORY_HINT = (
+    'take a smaller batch; to train, use memory="checkpoint", or work through each batch in parts '
+    "with --accumulate N (in Python, a ShardedSession)"
+)
 _CUDNN_SEARCHES = ("exhaustive", "heuristic", "default")
 
 
@@ -71,7 +82,7 @@ def open_session(
 ) -> Any:
     options = ort.SessionOptions()
     options.log_severity_level = FATAL_ONLY
-    options.intra_op_num_threads = settings.threads or 0
+    options.intra_op_num_threads = settings.threads or default_threads()
     if settings.free_early:
         options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
         # The pattern takes a second block as large as the peak, and reuse holds on to each freed
@@ -108,6 +119,26 @@ def cause_of(error: Exception) -> str:
     message = str(error).rpartition("Status Message: ")[2].strip()
     from_library = re.search(r"\b(CU[A-Z_]+ failure .*?) ; GPU=", message)
     return from_library[1] if from_library else message
+
+
+def raise_if_out_of_memory(error: Exception) -> None:
+    """Give a failed allocation its own error, be it NumPy's, onnxruntime's or a kernel's."""
+    if isinstance(error, OutOfMemoryError):
+        raise error
+    if isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
+        size = re.search(r"buffer of size (\d+)", str(error))
+        detail = f"no room for {format_size(int(size[1]))}" if size else cause_of(error)
+        raise OutOfMemoryError(f"out of memory: {detail}", hint=MEMORY_HINT) from None
+
+
+@contextlib.contextmanager
+def allocating() -> Iterator[None]:
+    """Around work that takes much memory, and whose other errors are to stay as they are."""
+    try:
+        yield
+    except Exception as error:
+        raise_if_out_of_memory(error)
+        raise
 
 
 def ops_on_host(session: Any) -> list[str]:

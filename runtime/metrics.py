@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from gradir.ir import Array, Graph, GraphError
 from gradir.passes.training import is_training_step
+from gradir.runtime.bad_indices import rows_of
 from gradir.runtime.batches import Batch, Data, as_batches, batch_size_of
 from gradir.runtime.session import Session
 from gradir.runtime.steps import scalar_outputs
@@ -35,7 +36,9 @@ class Means:
 def evaluate(session: Session, data: Data, *, batch_size: int | None = None) -> dict[str, float]:
     """The mean of each scalar output over `data`, which is given as to `train`."""
     require_evaluation(session)
-    return measure(session, as_batches(data, session.graph.inputs, batch_size).epoch(0)).result()
+    batches = as_batches(data, session.graph.inputs, batch_size)
+    with rows_of(batches.arrays, "the data"):
+        return measure(session, batches.epoch(0)).result()
 
 
 def measure(session: Session, batches: Iterable[Batch]) -> Means:

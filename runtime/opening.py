@@ -30,6 +30,7 @@ from gradir.runtime.loading import (
     open_session,
     ops_on_host,
     optimized_by_onnxruntime,
+    raise_if_out_of_memory,
 )
 
 _NO_REPLAY = "runs are not replayed as a CUDA graph"
@@ -53,6 +54,7 @@ class LoadedModel:
         except GradirError:
             raise
         except Exception as error:  # onnxruntime's errors share no base class
+            raise_if_out_of_memory(error)
             raise GraphError(f"onnxruntime cannot load the graph: {error}") from None
 
     def without_replay(self, model: ModelProto, reason: str) -> LoadedModel:

@@ -71,7 +71,9 @@ class Program:
         return tuple([bool(state.current[name].read()) for name in self.switches])
 
     def _build(self, key: Key, sizes: Mapping[str, int], state: StateBuffers) -> Executable:
-        executable = build_executable(self.specialized(sizes, state), self.options, self.settings)
+        graph = self.specialized(sizes, state)
+        executable = build_executable(graph, self.options, self.settings)
+        executable.source = graph
         if len(self._executables) >= _CACHED_SHAPES:
             self._drop_oldest()
             if executable.plan.kernels == "generated":

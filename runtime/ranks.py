@@ -15,7 +15,13 @@ from gradir.ir import Array
 from gradir.ir.errors import DeviceError, GradirError, first_line
 
 Value = TypeVar("Value")
-_SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")  # Open MPI; MPICH and its relatives, Slurm
+_SLURM_SIZE = "SLURM_STEP_NUM_TASKS"  # unlike SLURM_NTASKS, a batch script's own process lacks it
+_SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", _SLURM_SIZE)
+"""Open MPI's, MPICH's and srun's. An mpiexec may itself use srun, so the first one counts."""
+_SLURM_HINT = (
+    "start them with srun --mpi=pmix or --mpi=pmi2, whichever the MPI library supports; "
+    f"for separate trainings, unset {_SLURM_SIZE}"
+)
 
 
 class Ranks:
@@ -30,15 +36,18 @@ class Ranks:
 
     @classmethod
     def of_launcher(cls) -> Ranks:
-        """Those that mpiexec started. Without it, MPI is not even imported."""
-        started = max(int(os.environ.get(name) or 1) for name in _SIZE_VARIABLES)
+        """Those that mpiexec or srun started. For a lone process, MPI is not even imported."""
+        variable = next((name for name in _SIZE_VARIABLES if os.environ.get(name)), None)
+        started = int(os.environ[variable]) if variable else 1
         if started == 1 and "PMIX_RANK" not in os.environ:
             return cls()
         ranks = cls(_mpi().COMM_WORLD)
         if ranks.size < started:
             raise DeviceError(
                 f"{started} processes were started, but MPI sees {ranks.size}",
-                hint="use the mpiexec of the MPI library that mpi4py loads",
+                hint=_SLURM_HINT
+                if variable == _SLURM_SIZE
+                else "use the mpiexec of the MPI library that mpi4py loads",
             )
         return ranks
 
@@ -46,12 +55,13 @@ class Ranks:
     def is_first(self) -> bool:
         return self.rank == 0
 
-    def on_this_host(self) -> tuple[int, int]:
-        """This rank's place among those on its machine, and their number."""
+    def on_this_host(self, value: Value) -> tuple[int, list[Value]]:
+        """This rank's place among those on its machine, and the value that each of them gives."""
         if self.communicator is None:
-            return 0, 1
-        hosts = self.gather(_mpi().Get_processor_name())
-        return hosts[: self.rank].count(hosts[self.rank]), hosts.count(hosts[self.rank])
+            return 0, [value]
+        pairs = self.gather((_mpi().Get_processor_name(), value))
+        near = [rank for rank, (host, _) in enumerate(pairs) if host == pairs[self.rank][0]]
+        return near.index(self.rank), [pairs[rank][1] for rank in near]
 
     def add_up(self, vector: Array) -> None:
         """Replace `vector` by the sum of all ranks'."""

@@ -16,7 +16,7 @@ from gradir.passes.backends import backend_for
 from gradir.passes.pipeline import Options, fix_sizes, optimize
 from gradir.passes.plan import Plan
 from gradir.runtime.devices import require_device
-from gradir.runtime.loading import CudaOptions, Settings
+from gradir.runtime.loading import CudaOptions, Settings, allocating
 from gradir.runtime.planning import make_plan
 from gradir.runtime.program import Program
 from gradir.runtime.state import StateBuffers
@@ -45,7 +45,8 @@ class Session:
         self._options = Options(backend=backend, timer=timer, **options)
         self._program = Program(fix_sizes(graph, self._options.sizes), self._options, self.settings)
         self._is_bound = bool(graph.updates) or not backend.is_host
-        self._buffers = StateBuffers({name: graph.state[name] for name in graph.updates}, backend)
+        with allocating():
+            self._buffers = StateBuffers({k: graph.state[k] for k in graph.updates}, backend)
         self._lock = threading.RLock()
         self._running: RunningStep | None = None
         inputs = self.graph.inputs

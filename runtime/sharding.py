@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -11,11 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gradir.ir import INT64, Graph, GraphError, Target
+from gradir.ir import INT64, Array, Graph, GraphError, Target
 from gradir.ir.errors import DeviceError, FeedError, GradirError
 from gradir.ir.options import require_count
 from gradir.passes.batch_growth import refuse_batch_sums
-from gradir.passes.splitting import SHARD, VECTOR, split_step
+from gradir.passes.splitting import SHARD, SHARE, TOTALS, VECTOR, split_step
+from gradir.runtime.bad_indices import rows_of
 from gradir.runtime.batches import (
     Batch,
     as_arrays,
@@ -23,7 +23,9 @@ from gradir.runtime.batches import (
     fixed_batch_size,
     take_rows,
 )
+from gradir.runtime.cores import allowed_cores, share_of_cores
 from gradir.runtime.devices import cuda_problem
+from gradir.runtime.gpus import gpu_identities
 from gradir.runtime.program import Program
 from gradir.runtime.ranks import Ranks
 from gradir.runtime.session import Session
@@ -34,8 +36,8 @@ class ShardedSession(Session):
 
     `communicator` is mpi4py's; by default the ranks are those that mpiexec started, if it did.
     Every rank must make the same calls with the same batches. The loss must be a mean over the
-    batch, and only scalar outputs are returned. Other options are those of `gr.compile`, except
-    that by default each rank takes its own GPU, or its share of the cores.
+    examples or their labels, and only scalar outputs are returned. Other options are those of
+    `gr.compile`, except that by default each rank takes its own GPU, or its share of the cores.
     """
 
     def __init__(
@@ -51,10 +53,10 @@ class ShardedSession(Session):
         require_count("accumulate", accumulate)
         self._ranks = Ranks.of_launcher() if communicator is None else Ranks(communicator)
         self._accumulate = accumulate
-        place, neighbours = self._ranks.on_this_host()
-        if threads is None and neighbours > 1:
-            threads = _own_cores(neighbours)
-        options |= {"device": _own_device(device, place, self._ranks), "threads": threads}
+        place, cores = self._ranks.on_this_host(allowed_cores())
+        if threads is None and len(cores) > 1:
+            threads = share_of_cores(cores[place], cores)
+        options |= {"device": _own_device(device, self._ranks), "threads": threads}
         super().__init__(step, **options)
         if not step.updates:
             raise GraphError("only a training step can be sharded", hint="use gr.training_step")
@@ -89,25 +91,39 @@ class ShardedSession(Session):
     ) -> dict[str, Any]:
         """One step on the whole batch. If it fails on one rank, it fails on all."""
         with self._lock:
-            gradient, update = self._parts
-            total, failure = None, None
-            try:
-                for share, shard in self._own_shards({} if feeds is None else feeds):
-                    vector = gradient.step(shard, self._buffers)[VECTOR]
-                    vector *= share
-                    total = vector if total is None else np.add(total, vector, out=total)
-            except GradirError as error:
-                failure = error
-            if total is None:
-                nothing = update.graph.inputs[VECTOR]
-                total = np.zeros(int(nothing.size), nothing.dtype)
-            total[-1] = failure is not None
-            self._ranks.add_up(total)
-            if total[-1]:
-                raise next(filter(None, self._ranks.gather(failure)))
+            gradient, update, totals = self._parts
+            batch = {} if feeds is None else feeds
+            with rows_of(batch):
+                known = {} if totals is None else {TOTALS: self._add_up(totals, batch)}
+                total = self._add_up(gradient, batch, known, as_mean=True)
             outputs = update.step({VECTOR: total}, self._buffers, on_device)
             self._buffers.swap()
             return outputs
+
+    def _add_up(
+        self, part: Program, feeds: Batch, known: Batch | None = None, *, as_mean: bool = False
+    ) -> Array:
+        """The sum of all shards' vectors, or their mean by the shards' sizes."""
+        total, failure = None, None
+        unread = (self.graph.inputs.keys() | {SHARD, SHARE}) - part.graph.inputs.keys()
+        try:
+            for share, shard in self._own_shards(feeds):
+                given = {**shard, **(known or {}), SHARE: share}
+                given = {name: value for name, value in given.items() if name not in unread}
+                vector = part.step(given, self._buffers)[VECTOR]
+                if as_mean:
+                    vector *= share
+                total = vector if total is None else np.add(total, vector, out=total)
+        except GradirError as error:
+            failure = error
+        if total is None:
+            nothing = part.graph.outputs[VECTOR]
+            total = np.zeros(int(nothing.size), nothing.dtype)
+        total[-1] = failure is not None
+        self._ranks.add_up(total)
+        if total[-1]:
+            raise next(filter(None, self._ranks.gather(failure)))
+        return total
 
     def _own_shards(self, feeds: Batch) -> Iterable[tuple[float, Batch]]:
         """Each with its share of the batch. A small batch leaves some ranks without any."""
@@ -127,12 +143,14 @@ class ShardedSession(Session):
                 yield (end - start) / examples, {**rows, SHARD: np.array(number, INT64)}
 
     @cached_property
-    def _parts(self) -> tuple[Program, Program]:
-        """Both run on the session's buffers, so that the weights never leave the device."""
+    def _parts(self) -> tuple[Program, Program, Program | None]:
+        """All run on the session's buffers, so that the weights never leave the device."""
         split = split_step(self.graph)
+        unreported = replace(self._options, report=None)
         return (
             Program(split.gradient, self._options, self.settings),
-            Program(split.update, replace(self._options, report=None), self.settings),
+            Program(split.update, unreported, self.settings),
+            Program(split.totals, unreported, self.settings) if split.totals else None,
         )
 
 
@@ -140,21 +158,28 @@ def ranks_of(session: Session) -> Ranks:
     return session._ranks if isinstance(session, ShardedSession) else Ranks()
 
 
-def _own_device(device: str, place: int, ranks: Ranks) -> str:
+def _own_device(device: str, ranks: Ranks) -> str:
     if ranks.size == 1 or device not in ("auto", "cuda"):
         return device
-    gpu = Target("cuda", place)
-    problems = [problem for problem in ranks.gather(cuda_problem(gpu)) if problem]
-    if device == "auto" and len(problems) == ranks.size:
+    place, visible = ranks.on_this_host(gpu_identities())
+    index = _free_gpu(visible[: place + 1])
+    gpu = Target("cuda", index or 0)
+    unusable = cuda_problem(gpu)
+    taken = f"the ranks before rank {ranks.rank} take all {len(visible[place])} that it sees"
+    outcomes = ranks.gather((unusable, taken if index is None else None))
+    if device == "auto" and all(unusable for unusable, _ in outcomes):
         return "cpu"
-    if problems:
+    if problem := next((problem for pair in outcomes for problem in pair if problem), None):
         hint = "start one rank for each GPU, or name one device for all, such as cuda:0 or cpu"
-        raise DeviceError(f"not every rank has a GPU of its own: {problems[0]}", hint=hint)
+        raise DeviceError(f"not every rank has a GPU of its own: {problem}", hint=hint)
     return str(gpu)
 
 
-def _own_cores(neighbours: int) -> int:
-    """An equal share, or fewer if the launcher has bound this rank to fewer."""
-    cores = os.cpu_count() or 1
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else cores
-    return max(1, min(allowed, cores // neighbours))
+def _free_gpu(visible: Sequence[Sequence[bytes]]) -> int | None:
+    """The last rank's number for its GPU, if each takes the first free one that it sees."""
+    taken, index = set(), None
+    for gpus in visible:
+        index = next((i for i, gpu in enumerate(gpus) if gpu not in taken), None)
+        if index is not None:
+            taken.add(gpus[index])
+    return index

@@ -18,6 +18,7 @@ from gradir.ir import Array, GraphError, OptionError
 from gradir.ir.errors import FeedError, GradirError
 from gradir.ir.options import require_count
 from gradir.optim.optimizer import STEP_COUNT
+from gradir.runtime.bad_indices import rows_of
 from gradir.runtime.batches import Batch, Batches, Data, as_batches, batch_size_of, fixed_batch_size
 from gradir.runtime.interrupts import deferred_interrupts
 from gradir.runtime.metrics import Means, measure, require_evaluation
@@ -91,6 +92,7 @@ def train(
             cause = f"{checkpoint} is past epoch {epochs} already, after epoch {position.epoch}"
             warnings.warn(f"nothing is trained: {cause}", stacklevel=2)
         with (
+            rows_of(batches.arrays, "the data"),
             deferred_interrupts(enabled=checkpoint is not None) as interrupts,
             ProgressBar(epochs, batches.count, visible=progress and ranks.is_first) as bar,
         ):
@@ -110,7 +112,9 @@ class _Validator:
         self._session.load_state(state)
         own = islice(self._batches.epoch(epoch), self._ranks.rank, None, self._ranks.size)
         means = Means()
-        for part in self._ranks.gather(measure(self._session, own)):
+        with rows_of(self._batches.arrays, "the validation data"):
+            measured = measure(self._session, own)
+        for part in self._ranks.gather(measured):
             means.merge(part)
         return {f"validation_{name}": value for name, value in means.result().items()}
 

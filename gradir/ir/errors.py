@@ -53,6 +53,10 @@ class DeviceError(GradirError, RuntimeError):
     """The device that was asked for cannot be used."""
 
 
+class OutOfMemoryError(GradirError, MemoryError):
+    """The machine or the device has no room for a run. The state is as it was."""
+
+
 class FallbackWarning(RuntimeWarning):
     """A session takes a slower way than it was meant to. Its results are still right."""
 

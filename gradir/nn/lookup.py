@@ -8,7 +8,9 @@ from typing import NamedTuple
 from numpy.typing import DTypeLike
 
 from gradir import ops
-from gradir.ir import Dim, DimLike, ShapeError, Tensor, TensorLike, as_dim
+from gradir.ir import Dim, DimLike, ShapeError, Tensor, TensorLike, as_dim, upstream
+from gradir.ops.creation import scalar_value
+from gradir.ops.elementwise import And, Less, LessOrEqual
 from gradir.ops.gather import as_indices
 
 
@@ -65,6 +67,16 @@ def checked_range(indices: Tensor, count: Dim, message: str) -> tuple[Tensor, Te
     """`indices` with 0 for those outside [0, count), and which are inside. A session checks it."""
     valid = (indices >= 0) & (indices < count)
     return ops.check(ops.all(valid), message, carrier=ops.where(valid, indices, 0)), valid
+
+
+def range_checked_by(condition: Tensor) -> tuple[Tensor, int] | None:
+    """The indices and their count, if this is the condition of a `checked_range` of fixed size."""
+    for node in reversed(upstream([condition])):
+        match node.outputs[0]:
+            case Tensor(And(), [Tensor(LessOrEqual(), [low, a]), Tensor(Less(), [b, end])]):
+                count = scalar_value(end)
+                return (a, int(count)) if a is b and count and scalar_value(low) == 0 else None
+    return None
 
 
 def nan_unless(valid: Tensor, dtype: DTypeLike) -> Tensor:

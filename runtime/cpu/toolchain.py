@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import hashlib
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -19,6 +18,7 @@ from gradir.passes.lowering.convolutions import Depthwise, Tiled
 from gradir.runtime.bridge import Entry, Stage, bridge_library
 from gradir.runtime.codegen.evaluation import Routine
 from gradir.runtime.compiler import Compiler, ToolchainError
+from gradir.runtime.cores import allowed_cores
 from gradir.runtime.cpu.depthwise import schedule_depthwise
 from gradir.runtime.cpu.pointwise import schedule_pointwise
 from gradir.runtime.cpu.products import schedule_product
@@ -56,7 +56,7 @@ class CpuToolchain:
         nests = {nest.signature: nest for node in nodes for nest in _nests(node)}
         rendered = {key: render_nest(nest, vectors) for key, nest in nests.items()}
         texts = dict.fromkeys(source.text for each in rendered.values() for source in each.sources)
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
+        with ThreadPoolExecutor(len(allowed_cores())) as pool:
             loaded = pool.map(lambda batch: self._load(batch, vectors), _batches(texts))
             addresses = {text: address for batch in loaded for text, address in batch.items()}
         return {

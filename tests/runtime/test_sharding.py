@@ -1,4 +1,5 @@
 import json
+import os
 
 import numpy as np
 import pytest
@@ -6,7 +7,9 @@ import pytest
 import gradir as gr
 from gradir import optim
 from gradir.ops.random import dropout
-from gradir.runtime import ShardedSession, train
+from gradir.runtime import ShardedSession, sharding, train
+from gradir.runtime.cores import share_of_cores
+from gradir.runtime.gpus import count_gpus, gpu_identities
 from tests.support.processes import run_python
 from tests.support.trainee import DATA, RUN, classifier, step
 
@@ -160,3 +163,81 @@ def test_an_overflow_in_one_shard_skips_the_whole_float16_step(loss_scale):
 def test_a_memory_mode_applies_to_the_gradient_graph(one_process):
     graph = gr.training_step(classifier(), optim.Adam(0.05, clip_norm=0.5), memory="checkpoint")
     assert_close(trained(ShardedSession(graph, accumulate=2)), one_process)
+
+
+def test_slurm_tasks_that_mpi_does_not_join_are_refused(tmp_path, monkeypatch):
+    pytest.importorskip("mpi4py")
+    monkeypatch.setenv("SLURM_NTASKS", "8")  # as in a batch script, which is one process
+    assert ShardedSession(step()).shards == 1
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "8")
+    done = launch(tmp_path, 1)
+    assert "8 processes were started, but MPI sees 1" in done.stderr and "--mpi=" in done.stderr
+    assert launch(tmp_path, 2).returncode == 0  # an mpiexec that srun has started
+
+
+class SimulatedRanks:
+    """One rank's view of ranks on one host, each of which sees some GPUs."""
+
+    def __init__(self, rank, visible):
+        self.rank, self.size, self.visible = rank, len(visible), visible
+
+    def on_this_host(self, value):
+        return self.rank, self.visible
+
+    def gather(self, value):
+        return [value]
+
+
+@pytest.mark.parametrize(
+    "visible, devices",
+    [
+        (["ab", "ab"], ["cuda", "cuda:1"]),
+        (["a", "b", "c"], ["cuda", "cuda", "cuda"]),
+        (["ab", "cd", "ab", "cd"], ["cuda", "cuda", "cuda:1", "cuda:1"]),
+        (["a", "a"], ["cuda", None]),
+    ],
+)
+def test_each_rank_takes_a_gpu_of_its_own_among_those_it_sees(monkeypatch, visible, devices):
+    monkeypatch.setattr(sharding, "cuda_problem", lambda gpu: None)
+    for rank, device in enumerate(devices):
+        ranks = SimulatedRanks(rank, visible)
+        if device:
+            assert sharding._own_device("auto", ranks) == device
+        else:
+            with pytest.raises(gr.DeviceError, match="not every rank has a GPU of its own"):
+                sharding._own_device("auto", ranks)
+
+
+@pytest.mark.gpu
+def test_each_gpu_has_an_identity():
+    identities = gpu_identities()
+    assert len(set(identities)) == count_gpus() and all(map(any, identities))
+
+
+@pytest.mark.parametrize(
+    "allowed, shares",
+    [
+        ([range(8)] * 2, [4, 4]),
+        ([range(4), range(4, 8)], [4, 4]),
+        ([range(6)] * 3 + [range(6, 12)], [2, 2, 2, 6]),
+        ([range(2)] * 3, [1, 1, 1]),
+    ],
+)
+def test_ranks_divide_the_cores_that_they_are_allowed(allowed, shares):
+    cores = [set(each) for each in allowed]
+    assert [share_of_cores(own, cores) for own in cores] == shares
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="needs Linux")
+def test_default_threads_stay_on_the_allowed_cores(tmp_path):
+    script = """
+import os
+os.sched_setaffinity(0, allowed := {min(os.sched_getaffinity(0))})
+import gradir as gr
+before = os.listdir("/proc/self/task")
+session = gr.compile(gr.Graph({"y": gr.input("x", (2,)) * 2}), device="cpu")
+session.run({"x": [1, 2]})
+assert len(os.listdir("/proc/self/task")) <= len(before)
+"""
+    done = run_python("-c", script, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr

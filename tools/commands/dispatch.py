@@ -12,6 +12,7 @@ from collections.abc import Sequence
 
 from gradir.ir.errors import GradirError
 from gradir.release import release
+from gradir.runtime.loading import MEMORY_HINT
 from gradir.tools.commands.printing import printable
 
 COMMANDS = [
@@ -65,7 +66,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _report("error", error)
         return _BAD_INPUT
     except MemoryError:
-        _report("error", "this machine ran out of memory")
+        _report("error", GradirError("this machine ran out of memory", hint=_in_flags(MEMORY_HINT)))
         return _BAD_INPUT
     except KeyboardInterrupt:
         return _INTERRUPTED

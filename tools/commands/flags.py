@@ -44,7 +44,7 @@ def add_device(parser: ArgumentParser) -> None:
 
 
 def add_threads(parser: ArgumentParser) -> None:
-    help = "how many CPU threads to use (default: all cores)"
+    help = "how many CPU threads to use (default: all cores that the process may use)"
     parser.add_argument("--threads", type=at_least(1), metavar="N", help=help)
 
 

@@ -12,6 +12,7 @@ from gradir.ir import Array
 from gradir.ir.types import type_of_array
 from gradir.onnx.loading import ModelFile
 from gradir.runtime.arrays import require_array_path, write_arrays
+from gradir.runtime.bad_indices import rows_of
 from gradir.runtime.batches import count_examples, fixed_batch_size, take_rows
 from gradir.tools.commands import flags
 from gradir.tools.commands.data import add_data, data_paths, read_feeds
@@ -38,7 +39,9 @@ def run(args: Namespace) -> None:
         require_output(args.output, [*source.paths, *data_paths(args.data)])
         require_array_path(args.output, len(graph.outputs))
     session = gr.compile(graph, threads=args.threads, **flags.compilation(args))
-    outputs = _run_in_batches(session, read_feeds(graph, args), args.batch_size)
+    feeds = read_feeds(graph, args)
+    with rows_of(feeds, "the data"):
+        outputs = _run_in_batches(session, feeds, args.batch_size)
     title = "outputs" if args.data or not graph.inputs else "outputs, for random inputs"
     print_table(title, [(name, type_of_array(y), _summary(y)) for name, y in outputs.items()])
     if args.output:

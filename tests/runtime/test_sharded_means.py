@@ -1,0 +1,147 @@
+"""A mean over some labels is the whole batch's, however the labels fall into the shards."""
+
+import warnings
+
+import numpy as np
+import pytest
+
+import gradir as gr
+from gradir import nn, optim
+from gradir.models.multibox import multibox_loss
+from gradir.runtime import ShardedSession
+from tests.support.onnx_files import save_model
+from tests.support.processes import run_python
+
+RNG = np.random.default_rng(0)
+X, W = RNG.normal(size=(6, 4, 5)), RNG.normal(size=(5, 3))
+LABELS = np.array([[-1] * 4, [-1] * 4, [2, -1, -1, -1], [-1] * 4, [0, 1, 2, 1], [1, 1, -1, 0]])
+
+
+def masked(loss):
+    """`loss` takes each label's error, and 1 where there is a label."""
+    return lambda y, z: loss(gr.square(z.sum(2) - y.astype("float32")), (y >= 0).astype("float32"))
+
+
+def two_means(y, z):
+    second = nn.cross_entropy(gr.maximum(y, 0), -z, ignore_label=1)
+    return nn.cross_entropy(y, z, ignore_label=-1) + second + gr.mean(z * z)
+
+
+LOSSES = {
+    "ignored": lambda y, z: nn.cross_entropy(y, z, ignore_label=-1),
+    "classes": lambda y, z: nn.cross_entropy(y, z, ignore_label=-1, class_weights=[1, 5, 0.1]),
+    "two means": two_means,
+    "regression": lambda y, z: nn.huber_loss(y, z.sum(2), ignore_label=-1),
+    "boxes": lambda y, z: multibox_loss(z, z, z * 0 + 1, gr.maximum(y, 0)),
+    "epsilon": masked(lambda e, m: gr.sum(e * m) / (gr.sum(m) + 0.5)),
+    "at least 1": masked(lambda e, m: gr.sum(e * m) / gr.maximum(gr.sum(m) / 4, 1)),
+    "means": masked(lambda e, m: gr.mean(e * m) / gr.mean(m)),
+    "mask first": masked(lambda e, m: gr.mean(e * (m / gr.mean(m)))),
+    "power": masked(lambda e, m: gr.sum(e * m) * gr.sum(m) ** -1.0),
+    "integer": masked(lambda e, m: gr.sum(e * m) / gr.sum(m > 0).astype("float32")),
+    "guarded": masked(lambda e, m: gr.where(m.sum() > 0, (e * m).sum() / (m.sum() + 1), 7)),
+    "predicted": masked(lambda e, m: gr.sum(e * m) / gr.sum((e > 9).astype("float32"))),
+    "by column": masked(lambda e, m: gr.mean((e * m).sum(0) / m.sum(0))),
+    "by example": masked(lambda e, m: gr.mean((e * m).sum(1) / (m.sum(1) + 1))),
+}
+
+
+def step_of(loss, shape=("batch", "length"), **options):
+    x, labels = gr.input("x", (*shape, 5)), gr.input("labels", shape, "int64")
+    graph = gr.Graph({"loss": loss(labels, x @ gr.parameter("w", W))})
+    return gr.training_step(graph, optim.SGD(0.02), **options)
+
+
+def two_steps(session):
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        losses = [session.run({"x": X, "labels": y})["loss"] for y in (LABELS, LABELS[::-1])]
+    return [*losses, *session.state["w"].ravel()]
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_accumulation_gives_the_whole_batchs_mean(name):
+    step = step_of(LOSSES[name], ("batch", 4 if name in ("by column", "boxes") else "length"))
+    expected = two_steps(gr.compile(step))
+    assert np.isfinite(expected).all()
+    np.testing.assert_allclose(two_steps(ShardedSession(step, accumulate=4)), expected, 1e-4, 1e-6)
+
+
+@pytest.mark.parametrize("fixed", [1, 2])
+@pytest.mark.parametrize("name", ["ignored", "two means", "means", "boxes", "by example"])
+def test_so_does_a_model_with_a_fixed_batch_size(name, fixed):
+    sharded, whole = (step_of(LOSSES[name], (rows, 4)) for rows in (fixed, 6))
+    np.testing.assert_allclose(
+        two_steps(ShardedSession(sharded)), two_steps(gr.compile(whole)), 1e-4, 1e-6
+    )
+
+
+@pytest.mark.parametrize(
+    "step_options, options, tolerance",
+    [
+        ({}, {"kernels": "generated"}, 1e-5),
+        ({"memory": "checkpoint"}, {}, 1e-5),
+        ({"precision": "float16"}, {}, 5e-3),
+    ],
+)
+def test_the_mean_and_its_gradient_are_numpys(step_options, options, tolerance):
+    x, labels = X[LABELS >= 0], LABELS[LABELS >= 0]
+    p = np.exp(x @ W) / np.exp(x @ W).sum(1, keepdims=True)
+    session = ShardedSession(step_of(LOSSES["ignored"], **step_options), accumulate=3, **options)
+    loss = session.run({"x": X, "labels": LABELS})["loss"]
+    assert loss == pytest.approx(-np.log(p[range(8), labels]).mean(), rel=tolerance)
+    gradient = x.T @ (p - np.eye(3)[labels]) / 8
+    np.testing.assert_allclose((W - session.state["w"]) / 0.02, gradient, atol=2 * tolerance)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        """scores = Transpose<perm = [0, 2, 1]>(z)
+        loss = SoftmaxCrossEntropyLoss<ignore_index = -1>(scores, labels)""",
+        """kept = GreaterOrEqual(labels, zero)  places = NonZero(kept)  rows = Transpose(places)
+        chosen = GatherND(z, rows)  squares = Mul(chosen, chosen)
+        loss = ReduceMean<keepdims = 0>(squares)""",
+    ],
+    ids=["ignore_index", "boolean mask"],
+)
+@pytest.mark.parametrize("sizes", [None, {"N": 2}])
+def test_imported_means(tmp_path, body, sizes):
+    text = f"""(float[N, 4, 5] x, int64[N, 4] labels) => (float loss) <int64 zero = {{0}}> {{
+        z = MatMul(x, w)  {body} }}"""
+    save_model(tmp_path / "m.onnx", text, w=W)
+    step = gr.training_step(gr.load(tmp_path / "m.onnx"), optim.SGD(0.02))
+    np.testing.assert_allclose(
+        two_steps(ShardedSession(step, accumulate=3, sizes=sizes)),
+        two_steps(gr.compile(step)),
+        1e-4,
+        1e-6,
+    )
+
+
+def test_two_ranks_count_their_labels_together(tmp_path):
+    script = """
+import numpy as np, gradir as gr
+y, w = gr.input("y", ("batch",)), gr.parameter("w", 0.0)
+loss = gr.nn.mean_squared_error(y, gr.ones_like(y) * w, ignore_label=-1)
+session = gr.runtime.ShardedSession(gr.training_step(gr.Graph({"loss": loss}), gr.optim.SGD(0.5)))
+for labels, mean in [([9, -1, -1, 1, 2, 4], 4), ([3], 3)]:
+    session.run({"y": labels})
+    np.testing.assert_allclose(session.state["w"], mean, 1e-6)
+"""
+    done = run_python("-c", script, cwd=tmp_path, ranks=2)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda e, m: gr.sum(e * m) / (gr.sum(e) + gr.sum(m)),
+        lambda e, m: gr.sqrt(gr.mean(e)),
+        lambda e, m: gr.mean(e) * gr.mean(m),
+        lambda e, m: gr.mean(e) / (gr.sum(m) + 1),
+    ],
+    ids=["dice", "root", "product", "shrinking"],
+)
+def test_a_loss_that_shards_cannot_add_up_gets_a_warning(loss):
+    with pytest.warns(UserWarning, match="'loss' is not a mean"):
+        ShardedSession(step_of(masked(loss)), accumulate=2).run({"x": X, "labels": LABELS})
