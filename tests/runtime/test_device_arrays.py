@@ -158,7 +158,8 @@ def test_the_loop_uploads_and_reads_the_loss_while_a_step_runs(gpu, patch):
     batch, check, loss = ["upload"] * 2, "download", "download"
     later = [*batch, "wait", check, "replay", loss]
     expected = [*batch, "replay", *later, *later, "wait", check, loss]
-    assert gpu.log[: len(expected)] == expected, gpu.log  # at the end it reads the state
+    first = gpu.log.index("upload")  # before and after the steps, the loop reads state
+    assert gpu.log[first : first + len(expected)] == expected, gpu.log
     assert gpu.waited_on == {1: 3}
 
 
