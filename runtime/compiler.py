@@ -5,8 +5,12 @@ from __future__ import annotations
 import ctypes
 import os
 import platform
+import secrets
 import shlex
 import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -15,6 +19,7 @@ from tempfile import TemporaryDirectory
 from gradir.ir.errors import DeviceError
 from gradir.runtime.cache import cached, processor
 
+CACHE_SECTION = "kernels"
 _PROCESSOR = ("-march=native" if platform.machine() == "x86_64" else "-mcpu=native",)
 _FLAGS = (
     *("-std=gnu11", "-O2", "-shared", "-fPIC", "-w"),
@@ -34,6 +39,7 @@ class Library:
 
     symbols: ctypes.CDLL
     path: Path
+    """The name under which the loader finds it again. The file itself is gone."""
 
 
 @dataclass(frozen=True)
@@ -82,27 +88,42 @@ def _version(compiler: Compiler) -> str:
 @cache
 def _load(compiler: Compiler, source: str) -> Library:
     key = repr([compiler.command, compiler.version, _FLAGS, processor(), source]).encode()
-    code = cached("kernels", key, lambda: _compile(compiler, source))
-    # A private copy is loaded, so that nothing that happens to the cache reaches running code.
-    path = Path(_private_folder().name, f"{os.urandom(8).hex()}.so")
-    try:
+    code = cached(CACHE_SECTION, key, lambda: _compile(compiler, source))
+    # A private copy is loaded, so that nothing that happens to the cache reaches running code. It
+    # is deleted at once, so no process leaves files behind or depends on those of another.
+    with _temporary_folder() as folder:
+        path = folder / f"{secrets.token_hex(8)}.so"  # the loader tells libraries apart by name
         path.write_bytes(code)
-        return Library(ctypes.CDLL(str(path)), path)
-    except OSError as error:
-        raise ToolchainError(f"compiled code cannot be loaded: {error}") from None
+        try:
+            return Library(ctypes.CDLL(str(path)), path)
+        except OSError as error:
+            cause = str(error).replace(f"{path}: ", "")
+            if _forbids_code(folder):
+                cause = f"{folder.parent} is mounted noexec; set TMPDIR to another folder"
+            raise ToolchainError(f"compiled code cannot be loaded: {cause}") from None
 
 
 def _compile(compiler: Compiler, source: str) -> bytes:
-    try:
-        with TemporaryDirectory() as folder:
-            code, library = Path(folder, "kernels.c"), Path(folder, "kernels.so")
-            code.write_text(source)
+    with _temporary_folder() as folder:
+        code, library = folder / "kernels.c", folder / "kernels.so"
+        code.write_text(source)
+        try:
             compiler.run(*_FLAGS, str(code), "-o", str(library), "-lm", "-lpthread")
-            return library.read_bytes()
+        except ToolchainError as error:  # without the folder, a repeated failure reads the same
+            raise ToolchainError(error.cause.replace(f"{folder}{os.sep}", "")) from None
+        if not library.exists():
+            raise ToolchainError(f"the C compiler {compiler.command!r} makes no library")
+        return library.read_bytes()
+
+
+@contextmanager
+def _temporary_folder() -> Iterator[Path]:
+    try:
+        with TemporaryDirectory(prefix="gradir-", ignore_cleanup_errors=True) as folder:
+            yield Path(folder)
     except OSError as error:
-        raise ToolchainError(f"{compiler.command!r} made no library: {error.strerror}") from None
+        raise ToolchainError(f"temporary files cannot be written: {error.strerror}") from None
 
 
-@cache
-def _private_folder() -> TemporaryDirectory[str]:
-    return TemporaryDirectory(prefix="gradir-", ignore_cleanup_errors=True)
+def _forbids_code(folder: Path) -> bool:
+    return sys.platform == "linux" and bool(os.statvfs(folder).f_flag & os.ST_NOEXEC)

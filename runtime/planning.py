@@ -40,7 +40,8 @@ def build_executable(graph: Graph, options: Options, settings: Settings) -> Exec
     try:
         return Executable(make_plan(graph, options), settings)
     except ToolchainError as error:
-        return Executable(_without_toolchain(graph, options, error.cause), settings)
+        problem = error.cause
+    return Executable(_without_toolchain(graph, options, problem), settings)
 
 
 def _not_worth_compiling(graph: Graph) -> str | None:

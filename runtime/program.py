@@ -15,12 +15,13 @@ from gradir.ir.binding import bind_with
 from gradir.ir.errors import FeedError
 from gradir.passes.footprint import peak_memory
 from gradir.passes.pipeline import Options
+from gradir.passes.plan import Plan
 from gradir.passes.specialization import find_switches, specialize
 from gradir.runtime.dlpack import Feed, conform_feed
 from gradir.runtime.executable import Executable
 from gradir.runtime.gpus import free_memory
 from gradir.runtime.loading import Settings
-from gradir.runtime.planning import build_executable
+from gradir.runtime.planning import build_executable, make_plan
 from gradir.runtime.state import StateBuffers
 
 _CACHED_SHAPES = 8
@@ -48,6 +49,13 @@ class Program:
             given = ", ".join(f"{name} = {size}" for name, size in sizes.items())
             raise FeedError(f"with {given}, {error.cause}", origin=error.origin) from None
         return specialize(graph, dict(zip(self.switches, self._positions(state), strict=True)))
+
+    def plan(self, sizes: Mapping[str, int], state: StateBuffers) -> Plan:
+        """That of the executable for these sizes, if there is one. Otherwise a new one."""
+        graph = self.specialized(sizes, state)
+        types = frozenset((name, x.shape, x.dtype) for name, x in graph.inputs.items())
+        built = self._executables.get((types, self._positions(state)))
+        return built.plan if built else make_plan(graph, self.options)
 
     def prepare(self, feeds: Any, state: StateBuffers) -> tuple[Mapping[str, Feed], Executable]:
         """The checked feeds, and their executable. Feeds like earlier ones need no checking."""

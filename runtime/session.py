@@ -16,8 +16,9 @@ from gradir.passes.backends import backend_for
 from gradir.passes.pipeline import Options, fix_sizes, optimize
 from gradir.passes.plan import Plan
 from gradir.runtime.devices import require_device
+from gradir.runtime.executable import Executable
 from gradir.runtime.loading import CudaOptions, Settings, allocating
-from gradir.runtime.planning import make_plan
+from gradir.runtime.planning import build_executable
 from gradir.runtime.program import Program
 from gradir.runtime.state import StateBuffers
 from gradir.runtime.steps import RunningStep
@@ -106,8 +107,13 @@ class Session:
         return optimize(self._specialized(sizes), self._options)
 
     def plan(self, sizes: Mapping[str, int] | None = None) -> Plan:
-        """What the next run launches, for these values of the named sizes."""
-        return make_plan(self._specialized(sizes or {}), self._options)
+        """What the next run launches, for these values of the named sizes.
+
+        After a run with these sizes, it also has the fallbacks that compiling and loading took.
+        """
+        with self._lock:
+            self._settle()
+            return self._program.plan(sizes or {}, self._buffers)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} on {self.device} of {self.graph!r}>"
@@ -116,6 +122,10 @@ class Session:
         with self._lock:
             self._settle()
             return self._program.specialized(sizes, self._buffers)
+
+    def _build(self, sizes: Mapping[str, int], settings: Settings) -> Executable:
+        """An executable like that of the next run, but with other settings."""
+        return build_executable(self._specialized(sizes), self._options, settings)
 
     def _finished_state(self) -> dict[str, Array]:
         """The state without the work of a step that is still running."""

@@ -1,5 +1,6 @@
 import gc
 import os
+from tempfile import TemporaryDirectory
 
 import onnxruntime as ort
 import pytest
@@ -10,6 +11,14 @@ from gradir.runtime.gpus import free_memory
 from gradir.runtime.loading import Settings
 
 GPU_BYTES_PER_WORKER = 3 * 2**30  # a CUDA context, the libraries' handles, and one test's sessions
+
+
+def pytest_configure(config):
+    """Each run starts with an empty cache of its own, which workers and subprocesses inherit."""
+    if not hasattr(config, "workerinput"):
+        folder = TemporaryDirectory(prefix="gradir-tests-", ignore_cleanup_errors=True)
+        config.add_cleanup(folder.cleanup)
+        os.environ["GRADIR_CACHE"] = folder.name
 
 
 def pytest_runtest_setup(item):

@@ -1,5 +1,7 @@
 """--kernels, and inspect --plan."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -27,7 +29,8 @@ def files(gradir):
         f"train m.onnx -o o.onnx --data d.npz --accumulate 2 {TRAINING}",
     ],
 )
-def test_every_session_of_a_command_gets_the_kernels(gradir, monkeypatch, command):
+@pytest.mark.parametrize("kernels", ["generated", "portable"])
+def test_every_session_of_a_command_gets_the_kernels(gradir, monkeypatch, command, kernels):
     asked, start = [], Session.__init__
 
     def record(session, *arguments, **options):
@@ -35,18 +38,20 @@ def test_every_session_of_a_command_gets_the_kernels(gradir, monkeypatch, comman
         start(session, *arguments, **options)
 
     monkeypatch.setattr(Session, "__init__", record)
-    gradir(f"{command} --kernels portable")
-    assert set(asked) == {"portable"}
+    gradir(f"{command} --kernels {kernels}")
+    assert set(asked) == {kernels}
 
 
-@pytest.mark.parametrize("kernels", ["auto", "portable"])
+@pytest.mark.parametrize("kernels", ["auto", "generated", "portable"])
 def test_run_gives_the_same_values_with_either_kernels(gradir, kernels):
     gradir(f"run m.onnx --data d.npz -o y.npy --kernels {kernels}")
     np.testing.assert_allclose(np.load("y.npy"), np.tanh(X @ W1) @ W2, atol=1e-5)
 
 
-@pytest.mark.parametrize("kernels", ["auto", "portable"])
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize(
+    ("device", "kernels"),
+    [("cpu", "generated"), *itertools.product(["cpu", "cuda"], ["auto", "portable"])],
+)
 @pytest.mark.parametrize("file", ["m.onnx", "step.onnx"])
 def test_inspect_prints_the_plan(gradir, file, device, kernels):
     gradir(f"train-step m.onnx -o step.onnx {TRAINING}")
@@ -56,6 +61,11 @@ def test_inspect_prints_the_plan(gradir, file, device, kernels):
     assert summary.startswith(f"Plan for {device} with {plan.kernels} kernels: {plan.launches} ")
     assert summary.endswith(" at N=7")
     assert launches and launches == str(plan).splitlines()[1:]
+
+
+def test_generated_kernels_are_refused_without_a_compiler(gradir, monkeypatch):
+    monkeypatch.setenv("CC", "false")
+    assert "'false' fails" in gradir.refuses("run m.onnx --kernels generated --device cpu")
 
 
 def test_a_plan_names_the_sizes_that_it_assumed(gradir):

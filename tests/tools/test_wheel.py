@@ -25,3 +25,5 @@ def test_the_wheel_holds_every_file_even_from_a_clone_without_symlinks(tmp_path)
     assert built.returncode == 0, built.stdout + built.stderr
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         assert {name for name in wheel.namelist() if ".dist-info/" not in name} == expected
+    c_files = ["bridge.c", "cpu/multiply.c", "cpu/prelude.h"]
+    assert {f"gradir/runtime/{name}" for name in c_files} <= expected
