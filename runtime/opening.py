@@ -72,7 +72,7 @@ class LoadedModel:
         try:
             fused = in_original_order(optimized_by_onnxruntime(model), model)
             return open_session(fused, backend, replace(settings, skip_optimizer=True))
-        except Exception as error:  # it may use a name both in a body and around it
+        except Exception as error:  # onnxruntime's errors share no base class
             session = open_session(model, backend, settings)
             reason = f"onnxruntime refuses its own optimised model ({cause_of(error)})"
             self._fall_back("the schedule is not followed, so a run takes more memory", reason)
