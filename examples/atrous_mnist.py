@@ -85,6 +85,12 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--held-out", type=int, default=1000, help="how many to test on")
     parser.add_argument("--out", type=Path, default=Path("out"), help="the folder for the results")
     parser.add_argument("--export-for", default="auto", help="the files' device: cpu or cuda")
+    parser.add_argument(
+        "--kernels",
+        choices=["auto", "generated", "portable"],
+        default="auto",
+        help="portable runs onnxruntime's own kernels, and needs no C compiler",
+    )
     args = parser.parse_args(arguments)
     args.out.mkdir(parents=True, exist_ok=True)
 
@@ -93,6 +99,7 @@ def main(arguments: list[str] | None = None) -> None:
         "images": training.images[: args.images],
         "labels": pixel_labels(training)[: args.images],
     }
+    batch = {name: array[:BATCH_SIZE] for name, array in data.items()}
     step, model = build(args.epochs * -(-len(data["images"]) // BATCH_SIZE))
 
     report = gr.Report()
@@ -106,12 +113,15 @@ def main(arguments: list[str] | None = None) -> None:
     )
     print(report)
 
-    session, start = gr.compile(step, atrous="space-to-batch"), time.perf_counter()
+    compilation = {"atrous": "space-to-batch", "kernels": args.kernels}
+    session, start = gr.compile(step, **compilation), time.perf_counter()
     gr.runtime.train(session, data, epochs=args.epochs, batch_size=BATCH_SIZE)
-    print(f"Trained on {session.device} in {time.perf_counter() - start:.0f} s.")
+    seconds, plan = time.perf_counter() - start, session.plan({"batch": len(batch["images"])})
+    print(f"Trained on {session.device} in {seconds:.1f} s, compiling included.")
+    print(f"A step ran through {plan.kernels} kernels, in {plan.launches} launches.")
 
     model = model.with_state(session.state)
-    predictor = gr.compile(model, atrous="space-to-batch")
+    predictor = gr.compile(model, **compilation)
     batches = np.split(held_out.images, range(50, args.held_out, 50))
     predicted = np.concatenate([predictor.run({"images": x})["classes"] for x in batches])
     truth = pixel_labels(held_out)
@@ -122,9 +132,8 @@ def main(arguments: list[str] | None = None) -> None:
     portable = gr.optimize(model, atrous="space-to-batch", device=args.export_for)
     gr.save(portable, args.out / "model.onnx", device=args.export_for)
     draw(held_out.images, predicted, args.out / "predictions.png")
-    batch = {name: array[:BATCH_SIZE] for name, array in data.items()}
     trained_step = step.with_state(session.state)
-    gr.view(trained_step, args.out / "graph.html", inputs=batch, atrous="space-to-batch")
+    gr.view(trained_step, args.out / "graph.html", inputs=batch, **compilation)
     print(f"Wrote step.onnx, step.safetensors, model.onnx and predictions.png into {args.out}.")
     print(f"Open {args.out / 'graph.html'} in a browser to explore the training step.")
 
