@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from gradir.ir import Composite, Dim, Node, product, upstream
+from gradir.ir import Composite, Dim, Node, Tensor, product, upstream
 from gradir.ir.dims import max_dim
 from gradir.ir.leaves import placeholder
 from gradir.ops.activation import AlongAxis
@@ -16,6 +16,7 @@ from gradir.ops.branching import Cond
 from gradir.ops.convolution import Conv, ConvFilterGradient, ConvInputGradient
 from gradir.ops.elementwise import Cast, Elementwise, Identity, StopGradient
 from gradir.ops.gather import ScatterAdd
+from gradir.ops.kernel import Kernel
 from gradir.ops.looping import Scan
 from gradir.ops.products import MatMul
 from gradir.ops.reduction import Reduction
@@ -38,6 +39,8 @@ def node_flops(node: Node) -> Dim:
             return length * count_flops(body.nodes)
         case Cond(if_true, if_false):
             return max_dim(count_flops(if_true.nodes), count_flops(if_false.nodes))
+        case Kernel() if isinstance(node.op, Composite):  # its operands are of all types
+            return _expansion_flops(node.op, x)
         case _ if not x or not any(tensor.type.is_float for tensor in (x[0], y)):
             return 0
         case MatMul(transpose_a=transposed):
@@ -49,7 +52,7 @@ def node_flops(node: Node) -> Dim:
         case ConvFilterGradient():
             return 2 * x[1].size * product(y.shape[1:])
         case Composite() as op:
-            return count_flops(upstream(op.expansion(*(placeholder(t.type) for t in x))))
+            return _expansion_flops(op, x)
         case Cast() | Identity() | StopGradient():
             return 0
         case Elementwise():
@@ -61,3 +64,7 @@ def node_flops(node: Node) -> Dim:
         case op if isinstance(window := op.attributes().get("window"), Window):  # a pool
             return y.size * product(window.kernel)
     return 0
+
+
+def _expansion_flops(op: Composite, operands: Iterable[Tensor]) -> Dim:
+    return count_flops(upstream(op.expansion(*(placeholder(x.type) for x in operands))))

@@ -11,6 +11,7 @@ from gradir.ir import Composite, Graph, Op, Tensor, TensorType, Trait
 from gradir.ir.dims import substitute
 from gradir.ir.graph import body_graph
 from gradir.ir.leaves import placeholders
+from gradir.ops.kernel import Kernel
 from gradir.passes.typical import TypicalSizes
 
 ByteSize: TypeAlias = Callable[[Tensor], int]
@@ -52,7 +53,7 @@ def _live_bytes(graph: Graph, size: ByteSize) -> list[int]:
         last_read.update((buffers[operand], position) for operand in node.inputs)
         for result in node.outputs:
             buffers[result] = buffers[node.inputs[0]] if Trait.VIEW in node.op.traits else result
-            if buffers[result] is result and node.inputs:
+            if buffers[result] is result and (node.inputs or isinstance(node.op, Kernel)):
                 born[result] = last_read[result] = position
     last_read.update((buffers[result], len(graph.nodes) - 1) for result in graph.results)
     for value in graph.updates.values():
@@ -65,10 +66,15 @@ def _live_bytes(graph: Graph, size: ByteSize) -> list[int]:
         changes[last_read[tensor] + 1] -= size(tensor)
     return [
         level + inner_bytes(node.op, tuple(x.type for x in node.inputs))
-        if node.op.bodies or isinstance(node.op, Composite)
+        if _stores_inner_tensors(node.op)
         else level
         for node, level in zip(graph.nodes, accumulate(changes), strict=False)
     ]
+
+
+def _stores_inner_tensors(op: Op) -> bool:
+    """A kernel's inner values never reach memory."""
+    return not isinstance(op, Kernel) and (bool(op.bodies) or isinstance(op, Composite))
 
 
 def _inner_bytes(op: Op, operands: Sequence[TensorType], size: ByteSize) -> int:

@@ -6,25 +6,28 @@ import json
 import re
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, TypeVar
 
 from numpy.typing import ArrayLike
 
-from gradir.ir import Graph, Node
+from gradir.ir import Graph, Node, Origin
 from gradir.ir.binding import bind
 from gradir.ir.options import require_count
 from gradir.onnx import Export
-from gradir.runtime.executable import Executable
+from gradir.passes.attribution import kernel_title, work_shares
 from gradir.runtime.session import Session
 from gradir.runtime.state import StateBuffers
 
+Key = TypeVar("Key")
 RUNTIME_SCOPE = "(onnxruntime)"
 _WARM_UP_RUNS = 2
 _EVENT_SUFFIX = "_kernel_time"
+_BRIDGE_OP = "Kernel"
 _PRODUCTS = ("Conv", "Gemm", "MatMul")
 _LONGEST_FUSION = 5  # a product, the sums and products of a batch norm, and an activation
 
@@ -37,13 +40,19 @@ class Kernel:
     node: Node | None
     seconds: float
 
+    @cached_property
+    def shares(self) -> dict[Node, float]:
+        """The seconds of each node that it computes, split by their estimated work."""
+        shares = work_shares(self.node) if self.node else {}
+        return {node: share * self.seconds for node, share in shares.items()}
+
 
 @dataclass(frozen=True)
 class Profile:
     """Median seconds per run. Tables have the slowest entry first."""
 
     graph: Graph
-    """The optimised graph that ran. On the CPU, it holds the casts that round to float16."""
+    """The graph that ran, with its fused kernels and, on the CPU, the casts that round halves."""
     kernels: Sequence[Kernel]
 
     @property
@@ -52,27 +61,23 @@ class Profile:
 
     @property
     def seconds(self) -> dict[Node, float]:
-        """By node of `graph`. A fused kernel counts for one of its nodes."""
-        return {node: time for node, time in self._add_up(lambda k: k.node).items() if node}
+        """By node of `graph`. What onnxruntime fuses counts for one of its nodes."""
+        return _add_up((kernel.node, kernel.seconds) for kernel in self.kernels if kernel.node)
 
     def by_op(self) -> dict[str, float]:
-        """By the ONNX op, or onnxruntime's fused op, that ran."""
-        return self._add_up(lambda kernel: kernel.op)
+        """By the kind of generated kernel, or the op of onnxruntime's, that ran."""
+        return _add_up((kernel.op, kernel.seconds) for kernel in self.kernels)
 
     def by_scope(self, depth: int | None = None) -> dict[str, float]:
         """By scope, cut to `depth` levels. A layer's gradient and update count for the layer."""
-        return self._add_up(
-            lambda k: "/".join(k.node.origin.scope.split("/")[:depth]) if k.node else RUNTIME_SCOPE
-        )
+        return self._by_origin(lambda origin: "/".join(origin.scope.split("/")[:depth]))
 
     def by_role(self) -> dict[str, float]:
-        return self._add_up(lambda k: str(k.node.origin.role) if k.node else RUNTIME_SCOPE)
+        return self._by_origin(lambda origin: str(origin.role))
 
-    def _add_up(self, key: Callable[[Kernel], Any]) -> dict[Any, float]:
-        totals: dict[Any, float] = defaultdict(float)
-        for kernel in self.kernels:
-            totals[key(kernel)] += kernel.seconds
-        return dict(sorted(totals.items(), key=lambda item: -item[1]))
+    def _by_origin(self, key: Callable[[Origin], str]) -> dict[str, float]:
+        traced = [(key(n.origin), time) for k in self.kernels for n, time in k.shares.items()]
+        return _add_up(traced + [(RUNTIME_SCOPE, k.seconds) for k in self.kernels if not k.node])
 
 
 def profile(
@@ -85,12 +90,12 @@ def profile(
     require_count("runs", runs)
     session = model if isinstance(model, Session) else Session(model)
     arrays, sizes = bind(session.graph.inputs, {} if feeds is None else feeds)
-    plan, state = session.plan(sizes), session.state
-    buffers = StateBuffers({name: state[name] for name in plan.graph.updates}, plan.backend)
     with TemporaryDirectory() as folder:
         cuda = replace(session.settings.cuda, graphs=False)  # a replay hides its kernels
         settings = replace(session.settings, cuda=cuda, trace=Path(folder, "trace"))
-        executable = Executable(plan, settings)
+        executable = session._build(sizes, settings)
+        plan, state = executable.plan, session.state
+        buffers = StateBuffers({name: state[name] for name in plan.graph.updates}, plan.backend)
         try:
             for _ in range(_WARM_UP_RUNS + runs):
                 executable.step(arrays, buffers)
@@ -99,6 +104,13 @@ def profile(
         events = json.loads(trace.read_bytes(), strict=False)
     exported = executable.export()
     return Profile(exported.graph, _kernels(events, exported))
+
+
+def _add_up(times: Iterable[tuple[Key, float]]) -> dict[Key, float]:
+    totals: dict[Key, float] = defaultdict(float)
+    for key, seconds in times:
+        totals[key] += seconds
+    return dict(sorted(totals.items(), key=lambda item: -item[1]))
 
 
 def _kernels(events: Sequence[Mapping[str, Any]], exported: Export) -> list[Kernel]:
@@ -116,7 +128,8 @@ def _kernels(events: Sequence[Mapping[str, Any]], exported: Export) -> list[Kern
     for (op, name), times in durations.items():
         proto = _product_before(_named_after(name, protos), op, protos)
         node = None if proto is None else exported.sources[proto.name]
-        kernels.append(Kernel(op, node, statistics.median(times[_WARM_UP_RUNS:] or times)))
+        title = kernel_title(node) if node and op == _BRIDGE_OP else op
+        kernels.append(Kernel(title, node, statistics.median(times[_WARM_UP_RUNS:] or times)))
     return kernels
 
 

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -5,19 +7,44 @@ import gradir as gr
 from gradir.runtime import profile
 from gradir.runtime.profiling import RUNTIME_SCOPE
 from tests.support.checks import assert_all_close
+from tests.support.compilers import X, small_step
 from tests.support.networks import image_batch, image_step
 
 
-def test_time_is_traced_to_scopes_and_roles_without_taking_a_step():
-    session = gr.compile(image_step())
+@pytest.mark.parametrize("kernels", ["generated", "portable"])
+def test_time_is_traced_to_scopes_and_roles_without_taking_a_step(kernels):
+    session = gr.compile(image_step(), kernels=kernels)
     before = session.state
     found = profile(session, image_batch(2), runs=2)
     assert_all_close(session.state, before, 0)
     assert {"features/conv", "features/norm", "head"} <= found.by_scope().keys()
     assert found.by_scope(1).keys() - {"", RUNTIME_SCOPE} == {"features", "head", "optimizer"}
     assert found.by_role().keys() - {RUNTIME_SCOPE} == {"forward", "gradient", "update"}
-    assert sum(found.by_op().values()) == pytest.approx(found.total)
+    for table in (found.by_op(), found.by_scope(), found.by_role()):
+        assert sum(table.values()) == pytest.approx(found.total)
+    assert "Kernel" not in found.by_op()
     assert found.seconds.keys() <= set(found.graph.nodes)
+
+
+def test_a_generated_kernel_shares_its_time_by_work():
+    with gr.scope("product"):
+        y = gr.input("x", (16, 32)) @ gr.input("w", (32, 8))
+    with gr.scope("activation"):
+        y = gr.tanh(y)
+    session = gr.compile(gr.Graph({"y": y}), device="cpu", kernels="generated")
+    found = profile(session, {"x": np.ones((16, 32)), "w": np.ones((32, 8))}, runs=1)
+    assert found.by_op() == {"fused MatMul": found.total}
+    shares = {"product": found.total * 64 / 65, "activation": found.total / 65}
+    assert found.by_scope() == pytest.approx(shares)
+
+
+def test_an_update_inside_a_gradients_kernel_counts_as_an_update():
+    found = profile(gr.compile(small_step(), device="cpu", kernels="generated"), {"x": X}, runs=1)
+    (kernel,) = [
+        k for k in found.kernels if (k.op, k.node.origin.role) == ("fused MatMul", "gradient")
+    ]
+    roles = replace(found, kernels=[kernel]).by_role()
+    assert 0 < roles["update"] < roles["gradient"] / 10
 
 
 def test_fused_kernels_keep_their_scope():

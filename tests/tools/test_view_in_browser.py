@@ -9,6 +9,7 @@ import pytest
 import gradir as gr
 from gradir.tools.viewer import page
 from tests.support.browser import shared_tab, tab  # noqa: F401
+from tests.support.networks import image_batch, image_step
 from tests.support.viewed import AWKWARD_NAMES, awkward_graph, chain, dilated_pair, layered_step
 
 # ruff: noqa: F811 - the tests name the imported fixtures
@@ -160,6 +161,29 @@ def test_measurements_point_at_the_first_nan(tab):
         assert tab.page.locator(f".by-{overlay} .node {selector}").count()
     tab.page.locator("#timeline svg").click(position={"x": 5, "y": 50})
     assert tab.titles(".selected") == ["Mul"]
+
+
+def test_a_generated_kernel_lists_its_nodes_and_shows_a_nan_inside_it(tab):
+    graph, inputs = chain([gr.sin, gr.log, gr.exp]), {"x": np.array([0.5, 1, -0.5])}
+    tab.show(gr.view(graph, inputs=inputs, device="cpu", kernels="generated"))
+    tab.page.get_by_role("button", name="First NaN: Log").click()
+    assert "NaN1 (33.3%)" in tab.text() and "peak 12 B" in tab.text("#timeline")
+    kernel = tab.page.locator("#panel section", has_text="Kernel 1")
+    assert kernel.locator(".row > span").all_text_contents() == ["Mul", "Sin", "Log", "Exp"]
+    kernel.get_by_role("button", name="Sin").click()
+    assert tab.titles(".selected") == ["Sin"]
+    tab.step("fusion")
+    assert "fused elementwise" in tab.titles()
+
+
+def test_a_generated_step_has_times_on_its_layers_and_every_pass_draws(tab):
+    tab.show(gr.view(image_step(), inputs=image_batch(2), device="cpu", kernels="generated"))
+    tab.page.select_option("#overlay", "time")
+    for layer in ("features", "head"):
+        assert "s" in tab.box(layer, ".block").locator(".note").first.text_content()
+    for name in ("input", "forms", "primitives", "fusion"):
+        tab.step(name)
+        assert tab.titles()
 
 
 def test_an_output_shows_its_value(tab):

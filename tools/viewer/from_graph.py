@@ -16,7 +16,9 @@ from gradir.ir.text import format_attribute
 from gradir.onnx import Opaque
 from gradir.onnx.conventions import next_name
 from gradir.ops.fence import Fence
+from gradir.passes.attribution import kernel_title
 from gradir.passes.flops import node_flops
+from gradir.passes.fusion.nests import Fused
 from gradir.tools.viewer.from_onnx import describe_attributes
 from gradir.tools.viewer.scene import (
     Kind,
@@ -95,7 +97,7 @@ def _facts(node: Node, sizes: Mapping[str, int]) -> dict[str, Any]:
     op, kind = node.op, _kind(node.op)
     return {
         "kind": kind,
-        "op": op.kind if kind is Kind.OP else kind.capitalize(),
+        "op": kernel_title(node) if kind is Kind.OP else kind.capitalize(),
         "types": tuple(str(tensor.type) for tensor in node.outputs),
         "attributes": () if isinstance(op, Input | Variable) else _attributes(op),
         "is_fence": isinstance(op, Fence),
@@ -117,6 +119,8 @@ def _kind(op: Op) -> Kind:
 
 
 def _attributes(op: Op) -> tuple[tuple[str, str], ...]:
+    if isinstance(op, Fused):
+        return (("computes", op.describe()),)
     if isinstance(op, Opaque):
         nodes = ModelProto.FromString(op.fragment).graph.node
         own = [describe_attributes(node) for node in nodes if node.op_type == op.op_type]

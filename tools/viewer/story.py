@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from gradir import api
 from gradir.ir import Graph
+from gradir.passes.fusion.nests import Fused
 from gradir.passes.report import Report, Stage
 from gradir.tools.viewer.diff import compare
 from gradir.tools.viewer.from_graph import scene_of_graph
@@ -41,13 +42,15 @@ def measured_steps(
 ) -> list[Step]:
     report = Report()
     session = api.compile(subject.require_graph("run"), report=report, **options)
-    timing, by_node = measure(session, feeds)
+    timing, graph, by_node = measure(session, feeds)
     unassigned = 1 - sum(timing.seconds.values()) / (timing.total or 1)
     notes = [f"The optimised graph, as it ran on {session.device}."]
+    if fused := sum(isinstance(node.op, Fused) for node in timing.graph.nodes):
+        notes.append(f"Generated kernels: {fused}. Each one's nodes share its time by their work.")
     if timing.total and unassigned > 0.005:
         notes.append(f"{unassigned:.0%} of the run went to nodes that onnxruntime added itself.")
     earlier = list(_pass_steps(report.stages))[:-1] if passes else []
-    return [*earlier, Step("measured", scene_of_graph(timing.graph, by_node), notes)]
+    return [*earlier, Step("measured", scene_of_graph(graph, by_node), notes)]
 
 
 def _pass_steps(stages: Sequence[Stage]) -> Iterator[Step]:

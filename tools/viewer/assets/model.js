@@ -100,6 +100,15 @@ export class Model {
     return gradients[0] ?? gradientOfLeaf(item, relatives) ?? relatives[0];
   }
 
+  // The generated kernels that compute `node`, each with all its nodes.
+  kernelsOf(node) {
+    return Object.entries(node.measured?.kernels ?? {}).map(([number, kernel]) => ({
+      ...kernel,
+      number,
+      nodes: this.drawn.filter((other) => other.measured?.kernels?.[number]),
+    }));
+  }
+
   // The first node, in running order, whose results hold a NaN, and likewise an infinity.
   firstFaults() {
     const first = (kind) => this.drawn.find((node) => node.totals[kind]);

@@ -91,6 +91,7 @@ function nodeSections(viewer, node) {
     section("What changed", table(differences)),
     section("Attributes", table(node.attributes ?? [])),
     (node.measured?.values ?? []).map((summary) => valuesSection(summary, node.role)),
+    viewer.model.kernelsOf(node).map((kernel) => kernelSection(viewer, kernel)),
     section(
       "Reads",
       list(node.operands, (operand) => itemLink(viewer, operand.node, operand.type)),
@@ -106,6 +107,14 @@ function nodeSections(viewer, node) {
       ),
     ),
   ];
+}
+
+function kernelSection(viewer, { number, title, seconds, nodes }) {
+  return section(
+    `Kernel ${number}`,
+    html("p", { class: "remark" }, `${title}, ${formatSeconds(seconds)}`),
+    list(nodes, (node) => itemLink(viewer, node, node.scope)),
+  );
 }
 
 function blockSections(viewer, block) {
