@@ -17,21 +17,13 @@ class Unfused(NamedTuple):
     """The node of `graph` for each node inside a fused kernel, and for each one outside any."""
 
 
-def computed_nodes(node: Node) -> list[Node]:
-    """The nodes inside a fused kernel. Any other node computes only itself."""
-    if not isinstance(node.op, Fused):
-        return [node]
-    inner = [each for nest in node.op.nests for each in nest.body.nodes]
-    return [each for each in inner if each.inputs] or [
-        nest.results[0].node for nest in node.op.nests
-    ]
-
-
 def work_shares(node: Node) -> dict[Node, float]:
-    """Each computed node's estimated part of the work of `node`. The parts add up to 1."""
+    """The nodes inside a fused kernel, or else the node itself, with shares that add up to 1."""
     if not isinstance(node.op, Fused):
         return {node: 1.0}
-    work = {each: _work(each) for each in computed_nodes(node)}
+    nests = node.op.nests
+    computed = [each for nest in nests for each in nest.body.nodes if each.inputs]
+    work = {each: _work(each) for each in computed or [nest.results[0].node for nest in nests]}
     total = sum(work.values())
     return {each: part / total if total else 1 / len(work) for each, part in work.items()}
 

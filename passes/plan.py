@@ -10,7 +10,6 @@ from typing import NamedTuple
 from gradir.ir import Graph, Node, Trait
 from gradir.ir.traversal import nested_nodes
 from gradir.ops.kernel import Kernel
-from gradir.passes.attribution import computed_nodes
 from gradir.passes.backends import Backend
 from gradir.passes.footprint import byte_sizes, peak_memory
 from gradir.passes.forms.cost import fixed_tensors
@@ -65,8 +64,7 @@ class Plan:
         lines = [repr(self)[1:-1]]
         for number, (node, moved) in enumerate(self._traffic().items(), 1):
             work = node.op.describe() if isinstance(node.op, Kernel) else node.op.kind
-            inner = (each for outer in nested_nodes([node]) for each in computed_nodes(outer))
-            scopes = dict.fromkeys(each.origin.scope for each in inner if each.inputs)
+            scopes = dict.fromkeys(n.origin.scope for n in nested_nodes([node]) if n.inputs)
             place = _abridged([scope for scope in scopes if scope])
             lines.append(f"{number:5}  {format_size(moved):>10}  {work}{place and f'  in {place}'}")
         for (subject, reason), count in Counter(self.fallbacks).items():
@@ -78,7 +76,7 @@ class Plan:
         return [
             node
             for node in self.graph.nodes
-            if (node.inputs or node.op.bodies or isinstance(node.op, Kernel))
+            if (node.inputs or node.op.bodies)
             and Trait.VIEW not in node.op.traits
             and node.outputs[0] not in folded
         ]

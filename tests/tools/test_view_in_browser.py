@@ -178,6 +178,8 @@ def test_a_generated_kernel_lists_its_nodes_and_shows_a_nan_inside_it(tab):
 
 def test_a_generated_step_has_times_on_its_layers_and_every_pass_draws(tab):
     tab.show(gr.view(image_step(), inputs=image_batch(2), device="cpu", kernels="generated"))
+    strip, current = (tab.page.locator(f"#steps {s}").bounding_box() for s in ("", ">:last-child"))
+    assert current["x"] + current["width"] <= strip["x"] + strip["width"] + 1
     tab.page.select_option("#overlay", "time")
     for layer in ("features", "head"):
         assert "s" in tab.box(layer, ".block").locator(".note").first.text_content()

@@ -25,6 +25,8 @@ export function showSteps(viewer) {
     return button(attributes, html("span", {}, name), html("span", {}, counts));
   };
   setChildren(byId("steps"), viewer.steps.length > 1 && viewer.steps.map(tab));
+  const current = byId("steps").querySelector("[aria-current=true]");
+  byId("steps").scrollLeft = current ? current.offsetLeft - byId("steps").clientWidth / 2 : 0;
 }
 
 export function showLegend(viewer) {
