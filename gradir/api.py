@@ -14,7 +14,7 @@ from gradir.passes.backends import backend_for
 from gradir.passes.expansion import expand_for_onnx
 from gradir.passes.plan import Plan
 from gradir.passes.report import Report
-from gradir.passes.typical import typical_sizes
+from gradir.passes.typical import with_typical_sizes
 from gradir.runtime import CudaOptions, Session
 from gradir.runtime.devices import choose_target, require_device
 from gradir.runtime.loading import DEFAULT_SETTINGS
@@ -66,7 +66,7 @@ def plan(
     backend = backend_for(choose_target(device))
     options = pipeline.Options(backend=backend, atrous=atrous, forms=forms, kernels=kernels)
     graph = pipeline.fix_sizes(graph, sizes)
-    return make_plan(graph.with_sizes(typical_sizes(graph)), options)
+    return make_plan(with_typical_sizes(graph), options)
 
 
 def compile(

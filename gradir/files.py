@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 import secrets
+import shutil
 import stat
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TypeAlias
+from typing import BinaryIO, TypeAlias
 
 import filelock
 
@@ -18,10 +19,11 @@ from gradir.ir.errors import FileError
 PathLike: TypeAlias = str | os.PathLike[str]
 
 
-def write_atomically(contents: Mapping[Path, bytes]) -> None:
+def write_atomically(contents: Mapping[Path, bytes | Path]) -> None:
     """Write files that belong together. None is replaced until all are safely on the disk.
 
-    A file that exists keeps its permissions, and a link keeps pointing to its file.
+    Each content is bytes, or a file to copy. A file that exists keeps its permissions, and a link
+    keeps pointing to its file.
     """
     for path in contents:
         require_writable(path)
@@ -34,7 +36,7 @@ def write_atomically(contents: Mapping[Path, bytes]) -> None:
         for path, draft in drafts.items():
             with draft.open("xb") as file:
                 _copy_permissions(targets[path], draft)
-                file.write(contents[path])
+                _write(contents[path], file)
                 file.flush()
                 os.fsync(file.fileno())
         for path, draft in drafts.items():
@@ -83,6 +85,14 @@ def sole_writer(path: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def _write(content: bytes | Path, file: BinaryIO) -> None:
+    if isinstance(content, Path):
+        with content.open("rb") as source:
+            shutil.copyfileobj(source, file)
+    else:
+        file.write(content)
 
 
 def _behind_link(path: Path) -> Path:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from gradir.ir import Dim, Graph, Symbolic, Tensor
+from gradir.ir import Dim, Graph, ShapeError, Symbolic, Tensor
 from gradir.ir.binding import batch_names, size_names
 from gradir.ir.dims import substitute
 
@@ -31,3 +31,12 @@ def typical_sizes(graph: Graph) -> dict[str, int]:
     """A value for each of the inputs' named sizes."""
     batches = batch_names(graph.inputs)
     return {k: TYPICAL_BATCH if k in batches else TYPICAL_SIZE for k in size_names(graph.inputs)}
+
+
+def with_typical_sizes(graph: Graph) -> Graph:
+    sizes = typical_sizes(graph)
+    try:
+        return graph.with_sizes(sizes)
+    except ShapeError as error:
+        cause = f"with the assumed sizes {sizes}, {error.cause}"
+        raise ShapeError(cause, hint="give the real ones as sizes=", origin=error.origin) from None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import os
 import platform
 import time
 from dataclasses import replace
@@ -17,6 +16,7 @@ from gradir.ops.kernel import Kernel
 from gradir.passes.backends import Backend
 from gradir.passes.plan import Plan
 from gradir.runtime.cache import cached, processor
+from gradir.runtime.cores import allowed_cores
 from gradir.runtime.executable import Executable
 from gradir.runtime.gpus import using
 from gradir.runtime.loading import Settings, open_session
@@ -30,7 +30,7 @@ class DeviceTimer:
     def __init__(self, backend: Backend, settings: Settings) -> None:
         self._backend = backend
         self._settings = replace(settings, cuda=replace(settings.cuda, graphs=False))
-        machine = [processor(), os.cpu_count(), "" if backend.is_host else platform.node()]
+        machine = [processor(), len(allowed_cores()), "" if backend.is_host else platform.node()]
         self._context = repr([*machine, ort.__version__, backend.target, self._settings]).encode()
         self._known: dict[bytes, float] = {}
 

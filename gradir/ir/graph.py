@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from os import PathLike
@@ -11,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import ArrayLike
 
-from gradir.ir.binding import conform
-from gradir.ir.dims import Dim, Name
+from gradir.ir.binding import conform, size_names
+from gradir.ir.dims import Dim, Name, names_in
 from gradir.ir.effects import Assign, Check
 from gradir.ir.errors import FeedError, GraphError, suggest
 from gradir.ir.leaves import Input, NamedLeaf, Variable, frozen_copy
@@ -178,9 +179,19 @@ class Graph(Body):
         """A copy in which the named sizes have these values. Every shape is checked again."""
         if not sizes:
             return self
+        if not self.is_body:
+            self._warn_of_unknown_sizes(sizes)
         return transform(
             self, lambda node, new: rebuild(node, new, node.op.with_sizes(sizes)), keep_order=True
         )
+
+    def _warn_of_unknown_sizes(self, names: Iterable[str]) -> None:
+        given = size_names(self.inputs)
+        if others := [name for name in names if name not in given]:
+            dims = (dim for node in self.nodes for y in node.outputs for dim in y.shape)
+            for name in sorted(set(others) - {name.text for name in names_in(dims)}):
+                hint = suggest(name, given) or "the sizes of its inputs are all fixed"
+                warnings.warn(f"the graph has no size named {name!r}; {hint}", stacklevel=3)
 
     def to_networkx(self) -> nx.DiGraph[Node]:
         """The nodes, with an edge from each producer to each consumer.

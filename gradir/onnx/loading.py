@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import warnings
 from pathlib import Path
 from typing import Literal
 
@@ -26,7 +27,10 @@ def load(path: PathLike, *, batch_norm: str = "file") -> Graph:
     `batch_norm` is "file", to keep each BatchNormalization node's mode; "training", to use the
     batch's statistics and update the stored ones; or "inference", to use the stored ones.
     """
-    return ModelFile(path).load(batch_norm=batch_norm)
+    file = ModelFile(path)
+    graph = file.load(batch_norm=batch_norm)
+    file.warn_of_idle_mode(batch_norm)
+    return graph
 
 
 class ModelFile:
@@ -45,6 +49,16 @@ class ModelFile:
     @property
     def declarations(self) -> Declarations:
         return Declarations.of(self.model)
+
+    def warn_of_idle_mode(self, batch_norm: str) -> None:
+        """Warn if the user chose a mode for batch norms, and the file has none."""
+        kinds = (node.op_type for node in model_nodes(self.model))
+        if batch_norm != "file" and "BatchNormalization" not in kinds:
+            warnings.warn(
+                f"the batch norm mode {batch_norm!r} has no effect: {self.path} has no "
+                "BatchNormalization node; an exporter may have folded them into the weights",
+                stacklevel=3,
+            )
 
     def load(
         self,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -13,6 +12,7 @@ from gradir.ir.errors import DeviceError
 from gradir.passes.cuda.ops import FixedPointScatterAdd
 from gradir.passes.fusion.nests import Fused
 from gradir.runtime.bridge import Entry, Launch, bridge_library
+from gradir.runtime.cores import allowed_cores
 from gradir.runtime.cuda import nvrtc
 from gradir.runtime.cuda.cudnn_graphs import Problem, frontend
 from gradir.runtime.cuda.cudnn_plans import choose_plan
@@ -51,7 +51,7 @@ class CudaToolchain:
         gpu, entries = device(self._target.index), {}
         code = generate(nodes)
         files = list(_in_files(grid for each in code.values() for grid in each.grids))
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
+        with ThreadPoolExecutor(len(allowed_cores())) as pool:
             binaries = [
                 pool.submit(nvrtc.compile_cached, source_file(f), gpu.architecture) for f in files
             ]

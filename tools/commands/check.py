@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from argparse import ArgumentParser, Namespace
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,6 +23,8 @@ from gradir.tools.commands.printing import print_table, say
 _SAMPLED_PARAMETERS, _EXAMPLES = 6, 4
 _COMPILED_TOLERANCE = 1e-2  # float32 rounding moves a few inputs of a relu across its kink
 _NEGLIGIBLE = 1e-3  # of the largest gradient: a bias before a normalisation has only noise
+_NEARBY_POINTS, _NUDGE = 2, 1e-2
+_RANDOM_HINT = "random inputs may not suit this model: give --data"
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -34,34 +38,86 @@ def configure(parser: ArgumentParser) -> None:
     flags.add_compilation(parser)
 
 
+class _Errors(NamedTuple):
+    differences: float
+    compiled: float
+    is_right: bool
+
+
 def run(args: Namespace) -> None:
     graph = gr.load(args.model)
+    flags.warn_of_idle_forms(args, graph)
     feeds = _first_examples(fix_sizes(graph, dict(args.size)), read_feeds(graph, args))
     graph = with_fixed_noise(graph, feeds)
-    floats = {name: y for name, y in graph.outputs.items() if y.type.is_float}
-    if not (args.of or floats):
+    names = _checked_names(graph, _result(graph, args.of), args.wrt)
+    found, tolerance = _measure(graph, feeds, names, args)
+    verdicts = {name: "ok" if errors.is_right else "WRONG" for name, errors in found.items()}
+    # On a kink or a tie, a gradient is a convention. A wrong rule is wrong beside it too.
+    generator = np.random.default_rng(0)
+    for _ in range(_NEARBY_POINTS):
+        suspects = [name for name, errors in found.items() if not errors.is_right]
+        if args.data:  # a gradient that is not finite on real data would ruin training
+            suspects = [name for name in suspects if math.isfinite(found[name].differences)]
+        if not suspects:
+            break
+        weights = _nudged({name: graph.state[name] for name in graph.parameters}, generator)
+        again, _ = _measure(graph.with_state(weights), _nudged(feeds, generator), suspects, args)
+        for name, errors in again.items():
+            if errors.is_right:
+                found[name], verdicts[name] = errors, "ok, off a kink or a tie"
+    if failed := sum(not errors.is_right for errors in found.values()):
+        _require_finite_result(graph, feeds, args)
+    rows = [(k, f"{e.differences:.1e}", f"{e.compiled:.1e}", verdicts[k]) for k, e in found.items()]
+    print_table("relative errors", [("by", "differences", "onnxruntime", ""), *rows])
+    if failed:
+        raise gr.GradientError(
+            f"{failed} of {len(rows)} gradients are off by more than {tolerance:g} from "
+            f"finite differences, or by more than {_COMPILED_TOLERANCE:g} in onnxruntime",
+            hint="" if args.data else _RANDOM_HINT,
+        )
+    say(f"all {len(rows)} gradients are right")
+
+
+def _result(graph: gr.Graph, of: str | None) -> gr.Tensor:
+    ys = [graph.tensor(of)] if of else [y for y in graph.outputs.values() if y.type.is_float]
+    if not ys:
         raise gr.GraphError("the model has no float output", hint="name a tensor with --of")
-    ys = [graph.tensor(args.of)] if args.of else list(floats.values())
-    y = ys[0] if len(ys) == 1 else gr.concatenate([y.astype("float32").reshape(-1) for y in ys])
-    names = _checked_names(graph, y, args.wrt)
-    xs = [graph.tensor(name) for name in names]
+    return ys[0] if len(ys) == 1 else gr.concatenate([y.astype("float32").reshape(-1) for y in ys])
+
+
+def _measure(
+    graph: gr.Graph, feeds: Mapping[str, Array], names: Sequence[str], args: Namespace
+) -> tuple[dict[str, _Errors], float]:
+    """The errors of the gradients by `names`, and the tolerance for the differences."""
+    y, xs = _result(graph, args.of), [graph.tensor(name) for name in names]
     check = gr.check_gradients(
         y, xs, feeds, directions=1, tolerance=args.tolerance, raise_on_failure=False
     )
     compiled = _compiled_errors(graph, y, xs, feeds, args)
-    rows, failed = [], 0
-    for name, error, drift in zip(names, check.errors.values(), compiled, strict=True):
-        is_right = error <= check.tolerance and drift <= _COMPILED_TOLERANCE
-        rows.append((name, f"{error:.1e}", f"{drift:.1e}", "ok" if is_right else "WRONG"))
-        failed += not is_right
-    print_table("relative errors", [("by", "differences", "onnxruntime", ""), *rows])
-    if failed:
-        raise gr.GradientError(
-            f"{failed} of {len(rows)} gradients are off by more than {check.tolerance:g} from "
-            f"finite differences, or by more than {_COMPILED_TOLERANCE:g} in onnxruntime",
-            hint="" if args.data else "random inputs may not suit this model: give --data",
-        )
-    say(f"all {len(rows)} gradients are right")
+    found = {
+        name: _Errors(error, drift, error <= check.tolerance and drift <= _COMPILED_TOLERANCE)
+        for name, error, drift in zip(names, check.errors.values(), compiled, strict=True)
+    }
+    return found, check.tolerance
+
+
+def _nudged(arrays: Mapping[str, Array], generator: np.random.Generator) -> dict[str, Array]:
+    """The floats, each moved by a small share of its size. Zeros move too."""
+    moved = dict(arrays)
+    for name, array in arrays.items():
+        if array.dtype.kind == "f":
+            shift = generator.uniform(0.5, 1, array.shape) * _NUDGE
+            sizes = np.where(np.isfinite(array) & (array != 0), abs(array), 1)
+            moved[name] = np.asarray(array + shift * sizes, array.dtype)
+    return moved
+
+
+def _require_finite_result(graph: gr.Graph, feeds: Mapping[str, Array], args: Namespace) -> None:
+    result = gr.Graph({"checked result": _result(graph, args.of)}, inputs=graph.inputs.values())
+    (values,) = gr.compile(result, device=args.device, kernels="portable").run(feeds).values()
+    if not np.isfinite(values).all():
+        cause = "the model's own result is not finite on these inputs, so nothing can be checked"
+        raise gr.FeedError(cause, hint="" if args.data else _RANDOM_HINT)
 
 
 def _first_examples(graph: gr.Graph, feeds: dict[str, Array]) -> dict[str, Array]:

@@ -37,7 +37,8 @@ def read_feeds(graph: Graph, args: Namespace) -> dict[str, Array]:
     """One set of inputs: those of --data, or else random ones of the sizes that --size gives."""
     if args.data:
         return match(graph.inputs, read_data(args.data, graph.inputs))
-    sizes, generator = example_sizes(graph, dict(args.size), batch=2), np.random.default_rng(0)
+    sizes = example_sizes(graph, dict(args.size), batch=2, takes_data=True)
+    generator = np.random.default_rng(0)
     feeds = {}
     for name, tensor in graph.inputs.items():
         shape = [int(size) for size in tensor.type.with_sizes(sizes).shape]

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
+import warnings
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from gradir.ir import OptionError, Target
+from gradir.ir import Graph, OptionError, Target
+from gradir.ir.traversal import nested_nodes
+from gradir.ops.convolution import Convolution
 from gradir.passes.memory.modes import parse_memory
 from gradir.passes.pipeline import ATROUS_MODES, FORM_MODES, KERNEL_MODES
 from gradir.passes.precision import PRECISIONS
@@ -73,6 +76,14 @@ def optimization(args: Namespace) -> dict[str, Any]:
     """What `add_optimization`'s flags say, as arguments of `gr.optimize`."""
     same = {name: getattr(args, name) for name in ("device", "atrous", "forms", "tune")}
     return {**same, "sizes": dict(args.size)}
+
+
+def warn_of_idle_forms(args: Namespace, graph: Graph) -> None:
+    """The flags that choose how convolutions run do nothing for a graph that has none."""
+    chosen = {"atrous": args.atrous != "auto", "forms": args.forms != "auto", "tune": args.tune}
+    if not any(isinstance(node.op, Convolution) for node in nested_nodes(graph.nodes)):
+        for flag in filter(chosen.get, chosen):
+            warnings.warn(f"--{flag} has no effect: the model has no convolution", stacklevel=2)
 
 
 def add_compilation(parser: ArgumentParser) -> None:

@@ -37,16 +37,17 @@ def configure(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     flags.require_defaults(args, _PLAN_FLAGS, unless="plan")
     graph = gr.load(args.model)
-    sizes = example_sizes(graph, dict(args.size), batch=1)
     if args.plan:
+        sizes = example_sizes(graph, dict(args.size), batch=1)
         plan = gr.plan(graph, sizes=sizes, **{name: getattr(args, name) for name in _PLAN_FLAGS})
         summary, *launches = str(plan).splitlines()
         say("\n".join([_at(sizes, summary), *launches]))
     else:
-        _describe(graph, sizes, with_inner=args.tensors)
+        _describe(graph, dict(args.size), with_inner=args.tensors)
 
 
-def _describe(graph: gr.Graph, sizes: Mapping[str, int], *, with_inner: bool) -> None:
+def _describe(graph: gr.Graph, given: Mapping[str, int], *, with_inner: bool) -> None:
+    totals = list(_totals(graph, given))
     state = {k: tensor for k, tensor in graph.variables.items() if k not in graph.parameters}
     _print_tensors("inputs", graph.inputs)
     _print_tensors("outputs", graph.outputs)
@@ -56,7 +57,7 @@ def _describe(graph: gr.Graph, sizes: Mapping[str, int], *, with_inner: bool) ->
         outer = {*graph.inputs, *graph.outputs, *graph.variables}
         inner = [(k, t) for k, t in graph.named_tensors.items() if k not in outer and t.inputs]
         print_table("inner tensors", [(name, t.type, t.op.kind) for name, t in inner])
-    print_table("totals", _totals(graph, sizes))
+    print_table("totals", totals)
     say("gradients")
     for line in _gradient_findings(graph):
         say(f"  {line}")
@@ -66,12 +67,17 @@ def _print_tensors(title: str, tensors: Mapping[str, gr.Tensor]) -> None:
     print_table(title, [(name, tensor.type) for name, tensor in tensors.items()])
 
 
-def _totals(graph: gr.Graph, sizes: Mapping[str, int]) -> Iterator[tuple[str, str]]:
+def _totals(graph: gr.Graph, given: Mapping[str, int]) -> Iterator[tuple[str, str]]:
     kinds = Counter(node.op.kind for node in graph.nodes if node.inputs)
     commonest = ", ".join(f"{count} {kind}" for kind, count in kinds.most_common(_SHOWN_NAMES))
     yield "ops", f"{kinds.total()} ({commonest}{', ...' if len(kinds) > _SHOWN_NAMES else ''})"
     numbers = sum(graph.state[name].size for name in graph.parameters)
     yield "parameters", f"{numbers:,} numbers in {len(graph.parameters)} tensors"
+    try:
+        sizes = example_sizes(graph, given, batch=1)
+    except gr.FeedError as error:  # the rest still tells which sizes there are to give
+        yield "FLOPs, memory", f"unknown: {error.cause}; {error.hint}"
+        return
     flops = substitute(count_flops(graph.nodes), sizes)
     amount = with_prefix(flops) if isinstance(flops, int) else "depends on the data"
     yield "FLOPs", _at(sizes, amount)

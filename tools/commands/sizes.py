@@ -4,15 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from gradir.ir import Graph
+from gradir.ir import Graph, ShapeError
 from gradir.ir.binding import batch_names, size_names
+from gradir.ir.errors import FeedError
 from gradir.passes.pipeline import fix_sizes
 
 _OTHER_SIZE = 32  # survives five halvings, as an image's side must in most networks
 
 
-def example_sizes(graph: Graph, given: Mapping[str, int], *, batch: int) -> dict[str, int]:
+def example_sizes(
+    graph: Graph, given: Mapping[str, int], *, batch: int, takes_data: bool = False
+) -> dict[str, int]:
     """`given`, with `batch` for the other names on first axes, and a small size for the rest."""
-    inputs = fix_sizes(graph, given).inputs
-    defaults = dict.fromkeys(size_names(inputs), _OTHER_SIZE)
-    return {**given, **defaults, **dict.fromkeys(batch_names(inputs), batch)}
+    graph = fix_sizes(graph, given)
+    assumed = dict.fromkeys(size_names(graph.inputs), _OTHER_SIZE)
+    assumed |= dict.fromkeys(batch_names(graph.inputs), batch)
+    try:
+        graph.with_sizes(assumed)
+    except ShapeError as error:
+        listed = " ".join(f"{name}={size}" for name, size in assumed.items())
+        hint = "give the real sizes with --size NAME=N" + ", or inputs with --data" * takes_data
+        cause = f"with the assumed sizes {listed}, {error.cause}"
+        raise FeedError(cause, hint=hint, origin=error.origin) from None
+    return {**given, **assumed}

@@ -47,6 +47,7 @@ def configure(parser: ArgumentParser) -> None:
 def load_objective(source: ModelFile, args: Namespace) -> gr.Graph:
     """The model with its loss."""
     model = source.load(batch_norm=args.batch_norm, update_statistics=True)
+    source.warn_of_idle_mode(args.batch_norm)
     if is_training_step(model):
         hint = "give the model that it was made from"
         raise gr.GraphError(f"{args.model} is already a training step", hint=hint)

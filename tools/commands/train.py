@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import hashlib
 import time
+import warnings
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
@@ -70,6 +71,11 @@ def _train(args: Namespace, ranks: Ranks) -> None:
     options: dict[str, Any] = {"threads": args.threads, **flags.compilation(args)}
     session: gr.runtime.Session
     fixed = fixed_batch_size(fix_sizes(objective, options["sizes"]).inputs)
+    if ranks.is_first:
+        flags.warn_of_idle_forms(args, graph)
+        if fixed and args.batch_size and args.accumulate > 1:
+            cause = f"the model works through each batch in parts of {fixed} anyway"
+            warnings.warn(f"--accumulate has no effect: {cause}", stacklevel=2)
     if ranks.size > 1 or args.accumulate > 1 or 0 < fixed < (args.batch_size or 0):
         session = ShardedSession(graph, ranks.communicator, accumulate=args.accumulate, **options)
     else:

@@ -37,6 +37,7 @@ def write_optimized(
     graph: Graph, source: ModelFile, args: Namespace, report: gr.Report | None = None
 ) -> Graph:
     """Optimise `graph` as the flags say, and write it to -o."""
+    flags.warn_of_idle_forms(args, graph)
     graph = gr.optimize(graph, report=report, **flags.optimization(args))
     write_model(graph, source, args)
     return graph
@@ -56,5 +57,5 @@ def write_model(graph: Graph, source: ModelFile, args: Namespace) -> None:
         for weights in (path.with_name(file.name) for file in companions):
             if weights.exists():
                 require_output(weights, source.paths)
-        write_atomically({path.with_name(f.name): f.read_bytes() for f in [*companions, draft]})
+        write_atomically({path.with_name(f.name): f for f in [*companions, draft]})
     say(f"wrote {' and '.join(str(path.with_name(file.name)) for file in [draft, *companions])}")
