@@ -18,7 +18,7 @@ from gradir.passes.fusion.rules import FusionRules
 from gradir.passes.kernels import choose_cpu_kernels
 from gradir.passes.kernels.pools import pool_by_masks
 from gradir.passes.layout import choose_layouts
-from gradir.passes.lowering.anchors import cpu_anchor
+from gradir.passes.lowering.anchors import CPU_FUSION
 from gradir.passes.lowering.bounds import check_indices
 from gradir.passes.lowering.convolutions import lower_convolutions, store_transposed_operands
 from gradir.passes.lowering.freezing import fold_frozen_state
@@ -115,7 +115,7 @@ CPU_BACKEND = Backend(
         "layout": lambda graph, options: choose_layouts(simplify(graph)),
         "memory": without_options(apply_pending_mode),
         "rounding": lambda graph, options: round_explicitly(store_transposed_operands(graph)),
-        **_fusion(moments_in_float64, FusionRules(anchor=cpu_anchor, packed_bytes=64 << 10)),
+        **_fusion(moments_in_float64, CPU_FUSION),
     },
 )
 CUDA_BACKEND = Backend(

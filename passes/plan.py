@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from gradir.ir import Graph, Node, Trait
 from gradir.ir.traversal import nested_nodes
@@ -15,15 +14,9 @@ from gradir.passes.footprint import byte_sizes, peak_memory
 from gradir.passes.forms.cost import fixed_tensors
 from gradir.passes.memory.modes import format_size
 from gradir.passes.pipeline import Options, run_pipeline
+from gradir.passes.report import Fallback, collecting_fallbacks
 
 _LARGE_STEP = 4 * 2**20
-
-
-class Fallback(NamedTuple):
-    """Something that takes a slower way than the backend's best, and why."""
-
-    subject: str
-    reason: str
 
 
 @dataclass(frozen=True, repr=False)
@@ -92,8 +85,16 @@ def lower(graph: Graph, options: Options, *, generated: bool) -> Plan:
     # A graph that was optimised or saved before has carried out its memory mode already.
     saves_memory = graph.memory is not None or any(Trait.ORDERS in n.op.traits for n in graph.nodes)
     if generated:
-        lowered = run_pipeline(graph, backend.generated_passes, options)
-        return Plan(lowered, backend, "generated", free_early=True, shared_arena=saves_memory)
+        with collecting_fallbacks() as fallbacks:
+            lowered = run_pipeline(graph, backend.generated_passes, options)
+        return Plan(
+            lowered,
+            backend,
+            "generated",
+            free_early=True,
+            shared_arena=saves_memory,
+            fallbacks=tuple(fallbacks),
+        )
     lowered = run_pipeline(graph, backend.portable_passes, options)
     # onnxruntime's defaults take up to three times the memory, but are faster on small tensors.
     is_large = bool(graph.updates) and peak_memory(lowered) >= _LARGE_STEP

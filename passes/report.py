@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
 
 from gradir.ir import Graph
+
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,13 @@ class Stage:
     name: str
     graph: Graph
     notes: tuple[str, ...] = ()
+
+
+class Fallback(NamedTuple):
+    """Something that takes a slower way than the backend's best, and why."""
+
+    subject: str
+    reason: str
 
 
 class Report:
@@ -35,6 +45,7 @@ class Report:
 
 
 _notes: ContextVar[list[str] | None] = ContextVar("notes", default=None)
+_fallbacks: ContextVar[list[Fallback] | None] = ContextVar("fallbacks", default=None)
 
 
 def note(text: str) -> None:
@@ -43,11 +54,26 @@ def note(text: str) -> None:
         notes.append(text)
 
 
+def note_fallback(subject: str, reason: str) -> None:
+    """Say that something cannot have the backend's own kernel. The plan lists it."""
+    note(f"no kernel of its own for {subject}: {reason}")
+    if (fallbacks := _fallbacks.get()) is not None:
+        fallbacks.append(Fallback(subject, reason))
+
+
+def collecting_notes() -> AbstractContextManager[list[str]]:
+    return _collecting(_notes)
+
+
+def collecting_fallbacks() -> AbstractContextManager[list[Fallback]]:
+    return _collecting(_fallbacks)
+
+
 @contextmanager
-def collecting_notes() -> Iterator[list[str]]:
-    notes: list[str] = []
-    token = _notes.set(notes)
+def _collecting(variable: ContextVar[list[Item] | None]) -> Iterator[list[Item]]:
+    items: list[Item] = []
+    token = variable.set(items)
     try:
-        yield notes
+        yield items
     finally:
-        _notes.reset(token)
+        variable.reset(token)

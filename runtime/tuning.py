@@ -36,7 +36,8 @@ class DeviceTimer:
 
     def __call__(self, graph: Graph) -> float:
         model = export(graph, self._backend.target, for_session=True).model.SerializeToString()
-        key = self._context + hashlib.sha256(model).digest() + bytes([_is_lowered(graph)])
+        kernels = [node.op.describe() for node in graph.nodes if isinstance(node.op, Kernel)]
+        key = self._context + hashlib.sha256(model).digest() + repr(kernels).encode()
         if key not in self._known:
             with using(self._backend.target):
                 text = cached("tuning", key, lambda: repr(self._measure(graph, model)).encode())

@@ -15,7 +15,7 @@ from gradir.ops.shape import Broadcast, Reshape, with_rank
 from gradir.passes.cuda.ops import CudnnAttention, CudnnAttentionGradient, swap_heads
 from gradir.passes.expansion import expand_composites
 from gradir.passes.lowering.support import has_fixed_shapes
-from gradir.passes.report import note
+from gradir.passes.report import note_fallback
 
 _MOST_FEATURES = 128
 
@@ -27,7 +27,7 @@ def attend_in_cudnn(graph: Graph) -> Graph:
         if not isinstance(node.op, AttentionOp):
             return None
         if obstacle := _obstacle(node):
-            note(f"attention stores its scores, because {obstacle}")
+            note_fallback(node.op.kind, obstacle)
             return None
         if isinstance(node.op, Attention):
             return _forward(node.op, node.outputs[0].shape[:-2], *operands)

@@ -13,7 +13,7 @@ from gradir.ops.window import PLANE_PADS, Window
 from gradir.passes.cuda.ops import CudnnConvolution, channels_first, channels_last
 from gradir.passes.forms.geometry import Geometry, Part, parts_of
 from gradir.passes.lowering.support import has_fixed_shapes
-from gradir.passes.report import note
+from gradir.passes.report import note_fallback
 
 Known = Mapping[Part, Tensor]
 
@@ -22,7 +22,7 @@ Known = Mapping[Part, Tensor]
 def convolve_in_cudnn(tensor: Tensor) -> Tensor | None:
     geometry = Geometry.of(tensor.node)
     if obstacle := _obstacle(tensor.node, geometry):
-        note(f"left to onnxruntime: the {geometry}, because {obstacle}")
+        note_fallback(tensor.op.kind, obstacle)
         return None
     *given, result = parts_of(tensor.node)
     return _convolve(_evened(geometry), result, dict(zip(given, tensor.inputs, strict=True)))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from gradir import ops
-from gradir.ir import FLOAT32, Array, Composite, Op, Tensor, TensorType
+from gradir.ir import FLOAT32, Array, Composite, Op, Tensor, TensorType, Trait
 from gradir.ops.attention import Attention, AttentionGradient
 from gradir.ops.convolution import Convolution
 from gradir.ops.gather import ScatterAdd
@@ -104,6 +104,7 @@ class FixedPointScatterAdd(Kernel, Composite):
 class TransposedMatMul(Op):
     """A batched `MatMul` as onnxruntime's own op, which reads transposed operands in place."""
 
+    traits = Trait.CONTRACTS
     product: MatMul
 
     def infer(self, a: TensorType, b: TensorType) -> TensorType:

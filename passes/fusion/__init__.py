@@ -10,13 +10,14 @@ from gradir.ir.graph import body_graph
 from gradir.ir.leaves import placeholders
 from gradir.ops.elementwise import Identity
 from gradir.ops.fence import Fence
+from gradir.ops.kernel import Kernel
 from gradir.passes.fusion.grouping import Group, Grouping
 from gradir.passes.fusion.inlining import Inlining, byte_size
 from gradir.passes.fusion.nests import Fused, Nest
 from gradir.passes.fusion.rules import FusionRules, Kind
 from gradir.passes.lowering.bounds import indexed_size
 from gradir.passes.lowering.support import has_fixed_shapes, is_fusible
-from gradir.passes.report import note
+from gradir.passes.report import note, note_fallback
 
 _MOST_PACKED_NESTS, _MOST_PACKED_TENSORS = 32, 200
 
@@ -48,12 +49,22 @@ def _prepared(node: Node, operands: Sequence[Tensor], rules: FusionRules) -> Seq
 
 
 def _kind(node: Node, rules: FusionRules, is_in_body: bool) -> Kind:
-    # A body cannot hold the check of its indices, so onnxruntime's own kernels make it.
-    if not has_fixed_shapes(node) or (is_in_body and indexed_size(node)):
-        return Kind.EXTERNAL
-    if is_fusible(node):
-        return Kind.REDUCTION if Trait.REDUCES in node.op.traits else Kind.POINTWISE
-    return rules.anchor(node) or Kind.EXTERNAL
+    op = node.op
+    if not has_fixed_shapes(node):
+        reason = "it is empty, or its size depends on data"
+    elif is_in_body and indexed_size(node):
+        reason = "within a branch or a loop, only onnxruntime can check its indices"
+    elif is_fusible(node):
+        return Kind.REDUCTION if Trait.REDUCES in op.traits else Kind.POINTWISE
+    elif anchor := rules.anchor(node):
+        return anchor
+    else:
+        reason = "onnxruntime runs it, as no kernel is generated for this op on these operands"
+    # A product is either meant for a library, or its lowering has given the reason.
+    is_explained = op.traits & (Trait.CONTRACTS | Trait.VIEW) or isinstance(op, Kernel)
+    if node.inputs and not is_explained:
+        note_fallback(op.kind, reason)
+    return Kind.EXTERNAL
 
 
 class _Assembly:

@@ -43,6 +43,14 @@ class Group:
     """Whether anything outside reads it so far. Until then it may be put off."""
 
     @property
+    def levels(self) -> set[Level]:
+        return set(self.members.values())
+
+    def has_room_for(self, other: Group) -> bool:
+        members = len(self.members) + len(other.members)
+        return members <= _MOST_MEMBERS and self.cost + other.cost <= _MOST_COST
+
+    @property
     def domain(self) -> Domain:
         columns, groups = self.columns or self.run, self.groups or 1
         return Domain(groups, self.size // columns // groups, columns)
@@ -91,6 +99,7 @@ class Grouping:
     def _place(self, y: Tensor, position: int) -> None:
         recipe, kind = self._inlining.recipes[y], self._kinds[y.node]
         if kind in (Kind.POINTWISE, Kind.REDUCTION):
+            self._merge_producers(recipe)
             for group in self._candidates(y, recipe):
                 level = self._level_in(group, y, recipe)
                 if level and (time := self._time_together(group, y, recipe, position)):
@@ -101,12 +110,38 @@ class Grouping:
             group.anchor, group.columns, group.groups = kind, int(y.shape[-1]), 1
         return self._add(group, y, _own_level(y, group) or Level.TOTAL)
 
+    def _producers(self, recipe: Recipe) -> list[Group]:
+        return _latest_first(self.group_of[x] for x in recipe.sources if x in self.group_of)
+
+    def _merge_producers(self, recipe: Recipe) -> None:
+        """Two reductions of the same rows begin apart, and meet only in their common reader."""
+        groups = [group for group in self._producers(recipe) if Level.ROW in group.levels]
+        for other in groups[1:]:
+            last = groups[0]
+            is_alike = other.size == last.size and other.columns == last.columns
+            is_plain = other.levels <= {Level.ELEMENT, Level.ROW}
+            if (
+                is_alike
+                and is_plain
+                and self._may_wait(other, last.time[0])
+                and last.has_room_for(other)
+            ):
+                for y, level in other.members.items():
+                    self._add(last, y, level)
+                other.size = 0  # so that nothing joins what is left of it
+
+    def _may_wait(self, group: Group, position: int) -> bool:
+        is_free = not group.is_read and self._last_fence < group.time[0]
+        return is_free and self._is_near(group, position)
+
+    def _is_near(self, group: Group, position: int) -> bool:
+        heavy = self._inlining.heavy_before
+        return heavy[position] - heavy[max(group.time[0], 0) + 1] <= _MOST_OVERTAKEN
+
     def _candidates(self, y: Tensor, recipe: Recipe) -> list[Group]:
-        producers = [self.group_of[x] for x in recipe.sources if x in self.group_of]
         large = (x for x in recipe.sources if x.size == _domain_size(y))
         neighbours = [group for x in large for group in self._reading[x][-_NEIGHBOURS:]]
-        by_time = [sorted(groups, key=lambda g: g.time)[::-1] for groups in (producers, neighbours)]
-        return list(dict.fromkeys(by_time[0] + by_time[1]))
+        return list(dict.fromkeys(self._producers(recipe) + _latest_first(neighbours)))
 
     def _level_in(self, group: Group, y: Tensor, recipe: Recipe) -> Level | None:
         """The level at which `y` could be a member, given how it reads the other members."""
@@ -117,7 +152,7 @@ class Grouping:
         elementwise = {(Level.ELEMENT, 1), (Level.ROW, group.columns)}
         if _domain_size(y) == group.size and reads <= elementwise:
             level = _own_level(y, group)
-            is_mixed = {Level.ROW, Level.COLUMN} <= {level, *group.members.values()}
+            is_mixed = {Level.ROW, Level.COLUMN} <= {level, *group.levels}
             return None if is_mixed and not self._rules.mixes_reductions else level
         if self._kinds[y.node] is Kind.POINTWISE and len(reads) == 1:
             ((level, access),) = reads
@@ -127,13 +162,10 @@ class Grouping:
     def _time_together(self, group: Group, y: Tensor, recipe: Recipe, position: int) -> Time | None:
         """When the group would run with `y` in it, if it can."""
         ready = self._ready((x for x in recipe.sources if x not in group.members), recipe)
-        heavy = self._inlining.heavy_before
-        is_near = heavy[position] - heavy[max(group.time[0], 0) + 1] <= _MOST_OVERTAKEN
         is_small = byte_size(y) <= self._rules.packed_bytes or y in self._results
-        if ready < group.time and (is_near or is_small):
+        if ready < group.time and (is_small or self._is_near(group, position)):
             return group.time
-        may_wait = not group.is_read and self._last_fence < group.time[0]
-        return (position,) if may_wait and is_near else None
+        return (position,) if self._may_wait(group, position) else None
 
     def _start(self, y: Tensor, recipe: Recipe, position: int) -> Time:
         """Scalars, and small functions of the weights, come first, so nothing has to await them."""
@@ -172,6 +204,10 @@ class Grouping:
         for x in tensors:
             if x in self.group_of:
                 self.group_of[x].is_read = True
+
+
+def _latest_first(groups: Iterable[Group]) -> list[Group]:
+    return sorted(dict.fromkeys(groups), key=lambda group: group.time, reverse=True)
 
 
 def _domain_size(y: Tensor) -> int:

@@ -1,26 +1,32 @@
-"""The ops for which the CPU has a schedule of its own."""
+"""The CPU's rules of fusion: above all, the ops that it has schedules of their own for."""
 
 from __future__ import annotations
 
 from gradir.ir import FLOAT32, Node
 from gradir.ops.gather import ScatterAdd
 from gradir.ops.products import MatMul
-from gradir.passes.fusion.rules import Kind
-from gradir.passes.lowering.convolutions import ChannelsLast
+from gradir.passes.fusion.rules import FusionRules, Kind
+from gradir.passes.lowering.channels_last import ChannelsLast
+from gradir.passes.report import note_fallback
 
 _FEW_ROWS, _LARGE_MATRIX = 8, 1 << 16
 """So few rows do not pay for packing such a matrix, which onnxruntime avoids or does only once."""
 
 
-def cpu_anchor(node: Node) -> Kind | None:
+def _anchor(node: Node) -> Kind | None:
     y = node.outputs[0]
     match node.op:
         case ChannelsLast():
             return Kind.ANCHOR
-        case MatMul() if y.dtype == FLOAT32:
+        case MatMul() if y.dtype != FLOAT32:
+            note_fallback(node.op.kind, f"it is in {y.dtype}")
+        case MatMul():
             b = node.inputs[1]
             rows = int(y.size) // int(y.shape[-1]) if b.ndim == 2 else int(y.shape[-2])
             return None if rows < _FEW_ROWS and int(b.size) > _LARGE_MATRIX else Kind.ANCHOR
         case ScatterAdd():
             return Kind.CLOSED_ANCHOR
     return None
+
+
+CPU_FUSION = FusionRules(anchor=_anchor, packed_bytes=64 << 10)

@@ -12,7 +12,7 @@ from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
-_LANES = 8
+LANES = 8
 _NEAR_BYTES, _SHARED_BYTES = 400 << 10, 6 << 20
 """What a core's own cache holds, and what it may expect of the shared one."""
 _NEAR, _SHARED, _FAR = 0.005, 0.025, 0.15
@@ -94,12 +94,12 @@ def _blockings(problem: Product, rows: int, depth: int, columns: int) -> Iterato
     row_blocks, column_blocks = _blocks(p.rows, rows), _blocks(p.columns, columns)
     depth_blocks, blocks = _blocks(p.depth, depth), p.batch * row_blocks * column_blocks
     left, right = p.batch * p.rows * p.depth, p.batch * p.depth * p.columns
-    result = p.batch * p.rows * _blocks(p.columns, _LANES) * _LANES
+    result = p.batch * p.rows * _blocks(p.columns, LANES) * LANES
     width = 4 * p.positions
     nearby = _byte_cycles(width * (rows * depth + depth * columns + rows * columns))
 
     def operand(size: int, cycles: float, source: int, run: int, uses: int) -> tuple[float, bool]:
-        making = size * (cycles / _LANES + source * _tensor_cycles(size * source, run))
+        making = size * (cycles / LANES + source * _tensor_cycles(size * source, run))
         private = uses * (making + 2 * size * width * nearby)
         shared = _STAGE + making + (3 + uses) * size * width * _byte_cycles(size * width)
         return min(private, shared), shared < private
@@ -113,12 +113,12 @@ def _blockings(problem: Product, rows: int, depth: int, columns: int) -> Iterato
             False,
         )
     right_cost, shares_right = operand(right, p.right_cycles, p.right_bytes, run, row_blocks)
-    narrowness = (1.5 if columns <= _LANES else 1) * max(4 / rows, 1)
+    narrowness = (1.5 if columns <= LANES else 1) * max(4 / rows, 1)
     steps = p.depth + depth_blocks * _START_DEPTH
-    multiplying = result * p.positions * steps / (2 * _LANES) * narrowness
+    multiplying = result * p.positions * steps / (2 * LANES) * narrowness
     common = left_cost + right_cost + multiplying + 2 * depth_blocks * result * width * nearby
     common += 2 * result * p.result_bytes * _tensor_cycles(result * p.result_bytes, run)
-    restoring = result * p.result_cycles / _LANES
+    restoring = result * p.result_cycles / LANES
     for wanted in (1, 2, 4, 8, 16) if p.may_split_depth and blocks < 16 else (1,):
         parts = _blocks(depth_blocks, _blocks(depth_blocks, wanted))
         partial = parts * result * p.result_bytes

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from gradir.ir import Constant, Graph, Node, Tensor, Trait, Variable, transform
+from gradir.ir import Array, Constant, Graph, Node, Tensor, Trait, Variable, transform
 from gradir.ir.evaluate import evaluate_node
 from gradir.passes.lowering.support import is_fusible
 
@@ -16,7 +16,7 @@ def fold_frozen_state(graph: Graph) -> Graph:
     """
 
     def fold(node: Node, operands: Sequence[Tensor]) -> Sequence[Tensor] | None:
-        fixed = [x.op.value for x in operands if _is_fixed(x, graph)]  # type: ignore[attr-defined]
+        fixed = [value for x in operands if (value := _fixed_value(x, graph)) is not None]
         is_frozen = any(not isinstance(x.op, Constant) for x in node.inputs)
         if not is_frozen or len(fixed) < len(operands) or not _is_worth_folding(node):
             return None
@@ -26,14 +26,16 @@ def fold_frozen_state(graph: Graph) -> Graph:
     return transform(graph, fold).replace(variables=changing)
 
 
-def _is_fixed(x: Tensor, graph: Graph) -> bool:
+def _fixed_value(x: Tensor, graph: Graph) -> Array | None:
     if isinstance(x.op, Variable):
-        return x.op.name not in graph.updates
-    return isinstance(x.op, Constant)
+        return None if x.op.name in graph.updates else x.op.value
+    return x.op.value if isinstance(x.op, Constant) else None
 
 
 def _is_worth_folding(node: Node) -> bool:
     if not node.op.traits & (Trait.ELEMENTWISE | Trait.MOVES_DATA) or not is_fusible(node):
+        return False
+    if node.outputs[0].size == 1:  # as a literal, a new value would need new code
         return False
     # A gather's indices may be out of range, which a run must report.
     is_gather = Trait.MOVES_DATA in node.op.traits and len(node.inputs) > 1

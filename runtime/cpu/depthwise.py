@@ -15,7 +15,7 @@ from gradir.ir.dims import static_shape
 from gradir.ir.indices import IndexLike, ravel, unravel
 from gradir.ir.scalars import all_of, literal, within
 from gradir.passes.forms.geometry import Part
-from gradir.passes.lowering.convolutions import Depthwise
+from gradir.passes.lowering.channels_last import Depthwise
 from gradir.passes.lowering.tiling import Sweep
 from gradir.runtime.codegen.evaluation import Evaluator, Routine
 from gradir.runtime.codegen.loops import Buffer, Builder

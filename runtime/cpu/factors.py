@@ -15,7 +15,7 @@ from gradir.ir.scalars import all_of, within
 from gradir.ops.products import MatMul
 from gradir.passes.forms.geometry import Part
 from gradir.passes.lowering.blocking import Product
-from gradir.passes.lowering.convolutions import Tiled
+from gradir.passes.lowering.channels_last import Tiled
 from gradir.passes.lowering.tiling import AxisTiling
 
 _PREFETCHED = 1024

@@ -14,7 +14,7 @@ from gradir.ir import Node, Op, Target
 from gradir.ops.gather import ScatterAdd
 from gradir.ops.products import MatMul
 from gradir.passes.fusion.nests import Fused, Nest
-from gradir.passes.lowering.convolutions import Depthwise, Tiled
+from gradir.passes.lowering.channels_last import Depthwise, Tiled
 from gradir.runtime.bridge import Entry, Stage, bridge_library
 from gradir.runtime.codegen.evaluation import Routine
 from gradir.runtime.compiler import Compiler, ToolchainError
