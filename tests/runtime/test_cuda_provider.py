@@ -58,7 +58,8 @@ def assert_only_replays(gpu, session, feeds, launches):
 @pytest.mark.parametrize("precision", ["float32", "float16"])
 @on_stub_gpu
 def test_a_portable_step_is_placed_whole_and_replayed(gpu, patch, precision):
-    patch.setattr(executable, "_report", lambda check: None)  # no kernel runs to compute them
+    # No kernel runs to compute the checks.
+    patch.setattr(executable.Executable, "_report", lambda *arguments: None)
     session = gr.compile(image_step(precision=precision), kernels="portable")
     assert session.device == "cuda"
     assert_only_replays(gpu, session, image_batch(2), lambda: gpu.kernels)
