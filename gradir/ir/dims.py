@@ -1,7 +1,8 @@
 """Sizes of axes: integers, or canonical expressions over names.
 
-An expression is a polynomial with integer coefficients over three kinds of atom, none of which is
-ever negative. Equal sizes nearly always get equal expressions, so `==` is the shape check.
+An expression is a polynomial with integer coefficients over a few kinds of atom, and means what
+Python's integers would give. Equal sizes nearly always get equal expressions, so `==` is the shape
+check.
 """
 
 from __future__ import annotations
@@ -14,10 +15,15 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, SupportsIndex, TypeAlias
 
+import numpy as np
+
 from gradir.ir.errors import ShapeError
 
 if TYPE_CHECKING:
     from gradir.ir.tensor import Tensor
+
+EXACT_DENOMINATOR = 1 << 10
+"""A size times a float with at most this denominator is taken to need no rounding."""
 
 
 @dataclass(frozen=True)
@@ -35,10 +41,15 @@ class Name:
 
 @dataclass(frozen=True)
 class Quotient:
-    """A floor division that does not simplify."""
+    """A floor division that does not simplify. Either operand may be negative."""
 
     numerator: Dim
     denominator: Dim
+
+    @cached_property
+    def is_unsigned(self) -> bool:
+        """Whether both operands are provably at least 0."""
+        return never_negative(self.numerator) and never_negative(self.denominator)
 
     def __str__(self) -> str:
         return f"({_operand_text(self.numerator)}//{_operand_text(self.denominator)})"
@@ -54,7 +65,22 @@ class PositivePart:
         return f"max({self.operand}, 0)"
 
 
-Atom: TypeAlias = Name | Quotient | PositivePart
+@dataclass(frozen=True)
+class Scaled:
+    """operand * factor, rounded to the factor's float type and then towards 0.
+
+    The factor is positive. No fraction can stand in for it: in float32, 90 * 1.3 is below 117
+    although 10 * 1.3 is 13.
+    """
+
+    operand: Symbolic
+    factor: np.floating
+
+    def __str__(self) -> str:
+        return f"int({_operand_text(self.operand)}*{self.factor!s})"
+
+
+Atom: TypeAlias = Name | Quotient | PositivePart | Scaled
 Monomial: TypeAlias = tuple[Atom, ...]
 Term: TypeAlias = tuple[Monomial, int]
 
@@ -181,10 +207,21 @@ def min_dim(a: Dim, b: Dim) -> Dim:
     return a - _positive_part(a - b)
 
 
+def scale_dim(dim: Dim, factor: np.floating) -> Dim:
+    """int(dim * factor), for a positive factor, with the product taken in that factor's type."""
+    numerator, denominator = factor.as_integer_ratio()
+    if isinstance(dim, int):
+        return int(type(factor)(dim) * factor)
+    if denominator <= EXACT_DENOMINATOR and never_negative(dim):
+        return dim * numerator // denominator
+    return dim_of(Scaled(dim, factor))
+
+
 def never_negative(dim: Dim) -> bool:
     """Whether `dim` is provably at least 0."""
-    if any(monomial and factor < 0 for monomial, factor in _terms(dim)):
-        return False
+    for monomial, factor in _terms(dim):
+        if monomial and (factor < 0 or not all(map(_is_unsigned, monomial))):
+            return False
     least = sum(
         factor * math.prod(atom.least if isinstance(atom, Name) else 0 for atom in monomial)
         for monomial, factor in _terms(dim)
@@ -220,6 +257,14 @@ def _substitute_atom(atom: Atom, sizes: Mapping[str, Dim]) -> Dim:
             return substitute(numerator, sizes) // (substitute(denominator, sizes) or 1)
         case PositivePart(operand):
             return _positive_part(substitute(operand, sizes))
+        case Scaled(operand, factor):
+            return scale_dim(substitute(operand, sizes), factor)
+
+
+def _is_unsigned(atom: Atom) -> bool:
+    if isinstance(atom, Scaled):
+        return never_negative(atom.operand)
+    return not isinstance(atom, Quotient) or atom.is_unsigned
 
 
 def _names_in(atom: Atom) -> Iterator[Name]:
@@ -228,7 +273,7 @@ def _names_in(atom: Atom) -> Iterator[Name]:
             yield atom
         case Quotient(numerator, denominator):
             yield from names_in([numerator, denominator])
-        case PositivePart(operand):
+        case PositivePart(operand) | Scaled(operand):
             yield from operand.names
 
 

@@ -7,7 +7,7 @@ from functools import partial, reduce
 from itertools import groupby
 
 from gradir.ir import INT64, Dim, Emitter, GraphError, Symbolic
-from gradir.ir.dims import Atom, Name, PositivePart, Quotient
+from gradir.ir.dims import Atom, Name, PositivePart, Quotient, Scaled, never_negative
 
 
 class SizeWriter:
@@ -62,10 +62,15 @@ class SizeWriter:
     def _compute(self, atom: Atom) -> str:
         match atom:
             case Quotient(numerator, denominator):
-                divisor = self._dim(denominator)
-                if isinstance(denominator, Symbolic):  # it is 0 for an empty tensor
-                    divisor = self._emit.node("Max", divisor, self._fixed(1))
-                return self._emit.node("Div", self._dim(numerator), divisor)
+                dividend, divisor = self._dim(numerator), self._nonzero(denominator)
+                if not atom.is_unsigned:  # Div rounds towards 0, but Mod has the divisor's sign
+                    remainder = self._emit.node("Mod", dividend, divisor)
+                    dividend = self._emit.node("Sub", dividend, remainder)
+                return self._emit.node("Div", dividend, divisor)
+            case Scaled(operand, factor):
+                size = self._emit.node("Cast", self._dim(operand), to=factor.dtype)
+                scaled = self._emit.node("Mul", size, self._emit.constant(factor))
+                return self._emit.node("Cast", scaled, to=INT64)
             case PositivePart(operand):
                 return self._emit.node("Max", self._dim(operand), self._fixed(0))
             case Name() if atom in self._axes:
@@ -74,3 +79,13 @@ class SizeWriter:
         if self._outer is None:
             raise GraphError(f"no input has an axis of size {str(atom)!r}")
         return self._outer._atom(atom)
+
+    def _nonzero(self, divisor: Dim) -> str:
+        """1 in place of the 0 that an empty tensor gives."""
+        value = self._dim(divisor)
+        if isinstance(divisor, int):
+            return value
+        if never_negative(divisor):
+            return self._emit.node("Max", value, self._fixed(1))
+        is_zero = self._emit.node("Equal", value, self._fixed(0))
+        return self._emit.node("Where", is_zero, self._fixed(1), value)

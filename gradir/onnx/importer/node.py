@@ -12,7 +12,7 @@ from gradir.ir import Array, Dim, Shape, Tensor
 from gradir.ir.dims import is_negative
 from gradir.onnx import conventions
 from gradir.onnx.importer.table import UntranslatableError
-from gradir.onnx.importer.tracking import Ratio
+from gradir.onnx.importer.tracking import Ratio, Rounded
 from gradir.onnx.reading import read_array
 
 if TYPE_CHECKING:
@@ -76,7 +76,8 @@ class OnnxNode:
 
     def numbers(self, tensor: Tensor, what: str) -> list[Any]:
         """The elements of an input that says what the op does, as numbers, dims or ratios."""
-        if (value := self.tracked(tensor)) is None:
+        value = self.tracked(tensor)
+        if value is None or any(isinstance(number, Rounded) for number in value.flat):
             raise UntranslatableError(f"its {what} must follow from constants and shapes")
         return list(value.ravel().tolist())
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable
 from functools import lru_cache
 
 from gradir.ir import Dim, Symbolic
-from gradir.ir.dims import Name, PositivePart, Quotient, dim_of, names_in, substitute
+from gradir.ir.dims import Name, PositivePart, Quotient, Scaled, dim_of, names_in, substitute
 
 _LONGEST_PERIOD = 1 << 9
 _SHORT = 32  # characters
@@ -69,4 +69,6 @@ def _period(dims: Iterable[Dim]) -> int:
                 elif isinstance(atom, Quotient):
                     divisor = atom.denominator if isinstance(atom.denominator, int) else 0
                     periods.append(_period([atom.numerator]) * divisor)
+                elif isinstance(atom, Scaled):
+                    return 0
     return math.lcm(*periods)

@@ -1,7 +1,7 @@
 """Follows shape arithmetic: the values of small tensors that are made of constants and sizes.
 
 Such a value is an array, of dtype object if it holds dims. There a boolean is a dim that is 0 or 1,
-and a float is a `Ratio`.
+and a float is a `Ratio`, or a `Rounded` product.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import numpy as np
 
 from gradir import ops
 from gradir.ir import Array, Constant, Dim, GraphError, Node, Symbolic, Tensor, upstream
-from gradir.ir.dims import max_dim, min_dim, never_negative
+from gradir.ir.dims import EXACT_DENOMINATOR, max_dim, min_dim, never_negative, scale_dim
 from gradir.ir.evaluate import evaluate_node
 from gradir.ir.types import is_float, is_half
 from gradir.onnx import limits
@@ -27,7 +27,6 @@ from gradir.ops.shape import Broadcast, Reshape, Transpose
 from gradir.ops.slicing import Concat, Flip, Pad, Slice
 
 _MOVING = Reshape | Transpose | Broadcast | Slice | Flip | Pad | Concat | Take
-_EXACT_DENOMINATOR = 1 << 10  # with more binary digits, a product in float32 would be rounded
 
 
 class _UnknownError(Exception):
@@ -42,7 +41,9 @@ class Ratio:
     denominator: Dim = 1
 
     @classmethod
-    def of(cls, value: Ratio | Dim | float) -> Ratio:
+    def of(cls, value: Ratio | Rounded | Dim | float) -> Ratio:
+        if isinstance(value, Rounded):
+            raise _UnknownError
         if isinstance(value, float):
             return cls(*value.as_integer_ratio())
         return value if isinstance(value, Ratio) else cls(value)
@@ -63,6 +64,14 @@ class Ratio:
     def truncated(self) -> Dim:
         above, below = max_dim(self.numerator, 0), max_dim(-self.numerator, 0)
         return above // self.denominator - below // self.denominator
+
+
+@dataclass(frozen=True)
+class Rounded:
+    """A size times a float such as 1.3. Only the whole part of that product can be followed."""
+
+    whole: Dim
+    is_unsigned: bool
 
 
 class Tracker:
@@ -131,7 +140,7 @@ def _settled(value: Array, tensor: Tensor) -> Array:
     """An ordinary array, if no dim is left in it."""
     return (
         value
-        if any(isinstance(x, Symbolic | Ratio) for x in value.flat)
+        if any(isinstance(x, Symbolic | Ratio | Rounded) for x in value.flat)
         else value.astype(tensor.dtype)
     )
 
@@ -145,27 +154,42 @@ def _element_rule(node: Node) -> Callable[..., Any]:
         if is_float(op.dtype) and not is_half(op.dtype):
             return Ratio.of
         if op.dtype.kind == "i" and op.dtype.itemsize > 2:
-            return lambda x: Ratio.of(x).truncated()
+            return lambda x: x.whole if isinstance(x, Rounded) else Ratio.of(x).truncated()
         if op.dtype.kind == "b":
             return lambda x: 1 - _is_zero(Ratio.of(x).numerator)
     if from_float and type(op) in _FLOAT_RULES:
-        return lambda *xs: _bounded(_FLOAT_RULES[type(op)](*map(_exact_ratio, xs)))
+        return lambda *xs: _bounded(_float_rule(node, xs))
     if not from_float and type(op) in _INTEGER_RULES:
         return lambda *xs: _bounded(tidy(_INTEGER_RULES[type(op)](*xs)))
     raise _UnknownError
 
 
-def _bounded(value: Dim | Ratio) -> Dim | Ratio:
+def _float_rule(node: Node, operands: Sequence[Ratio | Rounded | float]) -> Ratio | Rounded:
+    match node.op, operands:
+        case arithmetic.Floor(), [Rounded(whole, is_unsigned=True)]:
+            return Ratio(whole)
+        case arithmetic.Mul(), [Ratio(n, 1), float(factor)] | [float(factor), Ratio(n, 1)] if (
+            factor > 0 and not _is_exact(factor)
+        ):
+            return Rounded(scale_dim(n, node.outputs[0].dtype.type(factor)), never_negative(n))
+    if any(isinstance(x, float) and not _is_exact(x) for x in operands):
+        raise _UnknownError
+    return _FLOAT_RULES[type(node.op)](*map(Ratio.of, operands))
+
+
+def _is_exact(factor: float) -> bool:
+    return factor.as_integer_ratio()[1] <= EXACT_DENOMINATOR
+
+
+def _bounded(value: Dim | Ratio | Rounded) -> Dim | Ratio | Rounded:
     if len(str(value)) > limits.MAX_SIZE_EXPRESSION:
         raise _UnknownError
     return value
 
 
-def _exact_ratio(value: Ratio | float) -> Ratio:
-    ratio = Ratio.of(value)
-    if isinstance(value, float) and int(ratio.denominator) > _EXACT_DENOMINATOR:
-        raise _UnknownError
-    return ratio
+def _divide(a: Dim, b: Dim) -> Dim:
+    """Towards 0, as ONNX divides integers."""
+    return a // b if a % b == 0 else Ratio(a, _positive(b)).truncated()
 
 
 def _positive(dim: Dim) -> Dim:
@@ -182,8 +206,8 @@ _INTEGER_RULES: dict[type, Callable[..., Dim]] = {
     arithmetic.Add: lambda a, b: a + b,
     arithmetic.Sub: lambda a, b: a - b,
     arithmetic.Mul: lambda a, b: a * b,
-    arithmetic.Div: lambda a, b: Ratio(a, _positive(b)).truncated(),
-    arithmetic.Mod: lambda a, b: a % _positive(b),
+    arithmetic.Div: _divide,
+    arithmetic.Mod: lambda a, b: a % b,
     arithmetic.Neg: lambda a: -a,
     arithmetic.Square: lambda a: a * a,
     arithmetic.Abs: lambda a: max_dim(a, 0) + max_dim(-a, 0),
