@@ -39,8 +39,7 @@ def elu(features: TensorLike) -> Tensor:
 def selu(features: TensorLike) -> Tensor:
     """The self-normalising variant of `elu`. The slope at 0 is that of the positive side."""
     x = ops.as_tensor(features)
-    depth = relu(-x)
-    return (x + depth + (ops.exp(-depth) - 1) * _SELU_ALPHA) * _SELU_SCALE
+    return (ops.maximum(x, 0) + (ops.exp(-relu(-x)) - 1) * _SELU_ALPHA) * _SELU_SCALE
 
 
 def softplus(features: TensorLike) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -98,14 +99,23 @@ def _gather(x: Tensor, indices: dict[int, Any], position: int) -> Tensor:
     tensors = {axis: checked_indices(item, x, axis) for axis, item in indices.items()}
     if len(tensors) == 1:
         return take(x, tensors[position], position)
-    flat, inside = constant(0), constant(True)
-    for axis, tensor in tensors.items():
-        length = x.shape[axis]
-        flat = flat * length + where(tensor < 0, tensor + length, tensor)
-        inside = inside & (tensor >= -length) & (tensor < length)
+    flat = flat_index(list(tensors.values()), [x.shape[axis] for axis in tensors])
     others = [axis for axis in range(x.ndim) if axis not in tensors]
     sizes = [x.shape[axis] for axis in others]
     sizes.insert(position, product(x.shape[axis] for axis in tensors))
     merged = transpose(x, [*others[:position], *tensors, *others[position:]]).reshape(sizes)
-    # An index that is out of range must fail, not reach into the next row.
-    return take(merged, where(inside, flat, sizes[position]), position)
+    return take(merged, flat, position)
+
+
+def flat_index(indices: Sequence[Tensor], sizes: Sequence[Dim]) -> Tensor:
+    """Positions along several axes, which broadcast, as positions in those axes merged.
+
+    One that is outside its own axis ends up outside the merged one, not in the next row.
+    """
+    if len(indices) == 1:
+        return indices[0]
+    flat, inside = constant(0), constant(True)
+    for index, size in zip(indices, sizes, strict=True):
+        flat = flat * size + where(index < 0, index + size, index)
+        inside = inside & (index >= -size) & (index < size)
+    return where(inside, flat, product(sizes))

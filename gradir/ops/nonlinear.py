@@ -68,8 +68,9 @@ class Elu(FusedActivation):
         return select(x < 0, (call("exp", x) - 1) * self.alpha, x)
 
     def chain(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
-        positive = Step()(x)
-        return g * (positive + (1 - positive) * (y + self.alpha))
+        # The limit touches only positive x, where an infinite y would make the product NaN.
+        positive, finite = Step()(x), minimum(y, math.fabs(self.alpha))
+        return g * (positive + (1 - positive) * (finite + self.alpha))
 
 
 class Softplus(FusedActivation):

@@ -16,11 +16,13 @@ from gradir.onnx.reading import element_type
 from gradir.ops import trigonometry
 from gradir.ops.activation import Relu, ReluGradient, Softmax
 from gradir.ops.arithmetic import Div
+from gradir.ops.creation import scalar_value
 from gradir.ops.elementwise import Cast
 from gradir.ops.fence import restore_fence
 from gradir.ops.remainder import Remainder
 from gradir.ops.roundoff import ClearRoundoff
 from gradir.ops.shape import with_rank
+from gradir.ops.statistics import widened
 
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "Abs": ops.abs,
@@ -124,8 +126,27 @@ def _pow(node: OnnxNode, base: Tensor, exponent: Tensor) -> Tensor:
         return _pow(node, base.astype(FLOAT64), exponent).astype(base.dtype)
     fixed = node.tracked(exponent)
     if fixed is not None and fixed.dtype != object and fixed.size == 1 and fixed.ndim <= base.ndim:
-        return ops.power(base, fixed.item())  # as a number, for which the gradient is simpler
-    return ops.power(*broadcastable(base, exponent.astype(base.dtype)))
+        wide = base if _holds(base, fixed.item()) else _widened_for(base, exponent)
+        # As a number, for which the gradient is simpler.
+        return ops.power(wide, fixed.item()).astype(base.dtype)
+    wide = _widened_for(base, exponent)
+    return ops.power(*broadcastable(wide, exponent.astype(wide.dtype))).astype(base.dtype)
+
+
+def _holds(base: Tensor, exponent: float) -> bool:
+    """Whether the base's type has this exponent, and the one below it that the gradient needs."""
+    if not base.type.is_float:
+        return True
+    numbers = [exponent, exponent - 1] if exponent % 1 == 0 else [exponent]
+    return all(scalar_value(ops.constant(number, base.dtype)) == number for number in numbers)
+
+
+def _widened_for(base: Tensor, exponent: Tensor) -> Tensor:
+    """The base in a type that holds the exponent too. In float16, 2049 would become even."""
+    if not base.type.is_float or base.dtype == exponent.dtype:
+        return base
+    is_float32_enough = exponent.dtype.itemsize <= (4 if exponent.type.is_float else 2)
+    return widened(base) if is_float32_enough else base.astype(FLOAT64)
 
 
 @imports("Mod")

@@ -12,6 +12,7 @@ from gradir.onnx.importer.node import OnnxNode
 from gradir.onnx.importer.table import UntranslatableError, imports
 from gradir.ops.elementwise import Where
 from gradir.ops.gather import ScatterAdd, TakeAlongAxis, as_indices
+from gradir.ops.indexing import flat_index
 from gradir.ops.roundoff import TakeCleared
 from gradir.ops.scatter import overwrite, scatter_max
 from gradir.ops.slicing import pad_or_crop, replace_at, slice_axis
@@ -44,10 +45,11 @@ def _gather_nd(node: OnnxNode, x: Tensor, indices: Tensor) -> Tensor:
     shared = node.get("batch_dims", 0)
     end = shared + int(indices.shape[-1])
     batch, indexed = indices.shape[:shared], x.shape[shared:end]
-    rows = _flat_index(indices, indexed)
     if shared:
-        firsts = ops.arange(product(batch)) * product(indexed)
-        rows = rows + firsts.reshape(batch + (1,) * (rows.ndim - shared))
+        examples = ops.arange(product(batch)).reshape(batch + (1,) * (indices.ndim - 1 - shared))
+        rows = flat_index([examples, *_columns(indices)], [product(batch), *indexed])
+    else:
+        rows = _flat_index(indices, indexed)
     return ops.take(x.reshape(product(x.shape[:end]), *x.shape[end:]), rows, 0)
 
 
@@ -116,12 +118,11 @@ def _reverse_sequence(node: OnnxNode, x: Tensor, lengths: Tensor) -> Tensor:
 
 def _flat_index(indices: Tensor, shape: Shape) -> Tensor:
     """The position in the flattened `shape` of each tuple along the last axis."""
-    flat = ops.zeros(indices.shape[:-1], INT64)
-    for axis, size in enumerate(shape):
-        index = as_indices(indices[..., axis])
-        index = ops.where(index < 0, index + size, index)
-        flat = flat * size + index if axis else index
-    return flat
+    return ops.broadcast_to(flat_index(_columns(indices), shape), indices.shape[:-1])
+
+
+def _columns(indices: Tensor) -> list[Tensor]:
+    return [as_indices(indices[..., axis]) for axis in range(int(indices.shape[-1]))]
 
 
 def _scatter(x: Tensor, indices: Tensor, updates: Tensor, axis: int, reduction: str) -> Tensor:
