@@ -17,10 +17,11 @@ from gradir.ir import (
     as_shape,
     require_choice,
 )
-from gradir.ir.dims import is_negative
+from gradir.ir.dims import is_negative, max_dim
 from gradir.nn.formats import Format
 from gradir.ops.pooling import Upsample
-from gradir.ops.resampling import interpolate, source_positions, take_nearest
+from gradir.ops.resampling import cheapest_order, interpolate, source_positions, take_nearest
+from gradir.ops.statistics import wide_type
 
 
 def resize(
@@ -52,8 +53,9 @@ def resize(
         y = _resize_nearest(batch, form, new, align_corners)
     else:
         y = batch if x.type.is_float else batch.astype(FLOAT32)
-        for axis, n, m in _changed_axes(form, old, new):
-            positions = source_positions(n, m, "align_corners" if align_corners else "half_pixel")
+        alignment = "align_corners" if align_corners else "half_pixel"
+        for axis, n, m in cheapest_order(_changed_axes(form, old, new)):
+            positions = source_positions(n, m, alignment, wide_type(y.type).dtype)
             y = interpolate(y, axis, positions, antialias=antialias)
     return y.reshape(y.shape[-x.ndim :])
 
@@ -65,7 +67,12 @@ def _resize_nearest(x: Tensor, form: Format, new: Shape, align_corners: bool) ->
     if len(whole) == 2 and x.type.is_float and not align_corners:
         return form.from_channels_first(Upsample(whole)(form.to_channels_first(x)))
     for axis, n, m in _changed_axes(form, old, new):
-        positions = source_positions(n, m, "align_corners" if align_corners else "half_pixel")
+        # Rounded as TensorFlow rounds them, which decides the ties between two cells.
+        cells = ops.arange(m).astype(FLOAT32)
+        if align_corners:
+            positions = cells * (ops.constant(n - 1, FLOAT32) / max_dim(m - 1, 1))
+        else:
+            positions = (cells + 0.5) * (ops.constant(n, FLOAT32) / m) - 0.5
         x = take_nearest(x, axis, positions + 0.5)
     return x
 

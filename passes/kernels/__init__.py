@@ -8,12 +8,12 @@ from gradir.ir import FLOAT32, Graph, Node, Tensor, rewrite, transform
 from gradir.ops.activation import ReluGradient, Step
 from gradir.ops.creation import scalar_value
 from gradir.ops.elementwise import Less
-from gradir.passes.kernels import lookups, rows
+from gradir.passes.kernels import lookups, resampling, rows
 from gradir.passes.kernels.finite import singular_tensors
 
 
 def choose_cpu_kernels(graph: Graph) -> Graph:
-    return rewrite(_multiply_by_steps(graph), (*lookups.RULES, *rows.RULES))
+    return rewrite(_multiply_by_steps(graph), (*lookups.RULES, *resampling.RULES, *rows.RULES))
 
 
 def _multiply_by_steps(graph: Graph) -> Graph:

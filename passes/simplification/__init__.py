@@ -3,7 +3,15 @@
 from __future__ import annotations
 
 from gradir.ir import Graph, rewrite
-from gradir.passes.simplification import algebra, broadcasts, control, convolutions, folding, shapes
+from gradir.passes.simplification import (
+    algebra,
+    broadcasts,
+    control,
+    convolutions,
+    folding,
+    resampling,
+    shapes,
+)
 
 RULES = (
     *folding.RULES,
@@ -12,6 +20,7 @@ RULES = (
     *broadcasts.RULES,
     *control.RULES,
     *convolutions.RULES,
+    *resampling.RULES,
 )
 
 

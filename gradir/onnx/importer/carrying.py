@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping
+from functools import partial
 from typing import TYPE_CHECKING
 
 import onnx
-from onnx import ModelProto, NodeProto, ValueInfoProto, helper, inliner, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper, inliner, numpy_helper
 
 from gradir import ops
 from gradir.ir import Dim, Symbolic, Tensor, TensorType
@@ -92,7 +93,10 @@ def _at_our_opset(model: ModelProto) -> ModelProto:
     standard = [node for node in all_nodes(model.graph.node) if not node.domain]
     try:
         if standard and opsets_of(model)[""] < conventions.OPSET:
+            has_old_resize = opsets_of(model)[""] < 11
             model = onnx.version_converter.convert_version(model, conventions.OPSET)
+            if has_old_resize:
+                _restore_old_resizes(model.graph)
         next(entry for entry in model.opset_import if not entry.domain).version = conventions.OPSET
         for node in all_nodes(model.graph.node):
             if not node.domain and not onnx.defs.has(node.op_type, conventions.OPSET):
@@ -101,6 +105,37 @@ def _at_our_opset(model: ModelProto) -> ModelProto:
     except _CONVERSION_FAILURES as error:
         cause = first_line(error).rpartition("failed: ")[2]
         raise FileError(f"it is not valid at opset {conventions.OPSET}: {cause}") from None
+
+
+def _restore_old_resizes(graph: GraphProto) -> None:
+    """ONNX's converter leaves a Resize from before opset 11 with the new defaults, which differ.
+
+    Its cells were asymmetric. The nearest was the next if the axis shrinks, and else the previous.
+    """
+    nodes = []
+    for node in graph.node:
+        for body in subgraphs(node):
+            _restore_old_resizes(body)
+        if node.op_type != "Resize" or node.domain:
+            nodes.append(node)
+            continue
+        x, scales, (y,) = node.input[0], node.input[2], node.output
+        mode = next((entry.s for entry in node.attribute if entry.name == "mode"), b"nearest")
+        resize = partial(helper.make_node, "Resize", coordinate_transformation_mode="asymmetric")
+        if mode != b"nearest":
+            nodes.append(resize([x, "", scales], [y], mode=mode))
+            continue
+        one, down, up, small = (f"{y}/{part}" for part in ("one", "down", "up", "small"))
+        nodes += [
+            helper.make_node("Constant", [], [one], value_float=1.0),
+            helper.make_node("Min", [scales, one], [down]),
+            helper.make_node("Max", [scales, one], [up]),
+            resize([x, "", down], [small], nearest_mode="ceil"),
+            resize([small, "", up], [y], nearest_mode="floor"),
+        ]
+    restored = GraphProto(node=nodes)
+    del graph.node[:]
+    graph.node.extend(restored.node)
 
 
 def _result_types(

@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from fractions import Fraction
+from functools import partial
 
 import numpy as np
 
 from gradir import ops
-from gradir.ir import FLOAT32, INT64, Dim, Tensor
+from gradir.ir import FLOAT32, Dim, DType, Tensor
+from gradir.ir.dims import scale_dim
 from gradir.ir.types import normalize_axes
 from gradir.onnx.importer.node import OnnxNode
 from gradir.onnx.importer.table import UntranslatableError, imports
 from gradir.onnx.importer.tracking import Ratio
-from gradir.ops.gather import ScatterAdd
 from gradir.ops.pooling import Upsample
-from gradir.ops.resampling import mix_along, take_nearest
+from gradir.ops.resampling import cheapest_order, resample, take_nearest, triangle
 from gradir.ops.slicing import replace_at
+from gradir.ops.statistics import wide_type
 
-_DENSE_UP_TO = 2048  # a longer axis is gathered, since a matrix would grow with its square
+_TIE = 1e-6  # onnxruntime takes a position this close to a half for one
 _REPEATING = {
     ("asymmetric", "floor"),
     *[(f"{p}half_pixel", f"round_prefer_{r}") for p in ("", "pytorch_") for r in ("floor", "ceil")],
@@ -35,11 +36,10 @@ class _Axis:
     scale: float | None
     """None if it is new / old, and that is not known yet."""
 
-    @property
-    def scale_tensor(self) -> Tensor:
+    def scale_tensor(self, dtype: DType) -> Tensor:
         if self.scale is None:
-            return ops.constant(self.new, FLOAT32) / self.old
-        return ops.constant(self.scale)
+            return ops.constant(self.new, dtype) / self.old
+        return ops.constant(self.scale, dtype)
 
 
 @imports("Resize", "Upsample")
@@ -54,17 +54,20 @@ def _resize(node: OnnxNode, x: Tensor, *settings: Tensor | None) -> Tensor:
         return Upsample(factors)(x)
     if node["mode"] != "nearest" and not x.type.is_float:
         raise UntranslatableError("it interpolates integers")
-    regions = roi.astype(FLOAT32).reshape(2, len(axes)) if is_crop and roi is not None else None
+    # Which cell is nearest is settled in float32, as runtimes do.
+    dtype = FLOAT32 if node["mode"] == "nearest" else wide_type(x.type).dtype
+    regions = roi.astype(dtype).reshape(2, len(axes)) if is_crop and roi is not None else None
     outside = ops.constant(False)
-    for number, axis in enumerate(axes):
+    numbers = {axis.index: number for number, axis in enumerate(axes)}
+    for index, _, _ in cheapest_order((axis.index, axis.old, axis.new) for axis in axes):
+        axis = axes[numbers[index]]
         if is_crop:
-            positions = _positions_in(
-                axis, (0, 1) if regions is None else tuple(regions[:, number])
-            )
+            region = (0, 1) if regions is None else tuple(regions[:, numbers[index]])
+            positions = _positions_in(axis, region, dtype)
             beyond = (positions < 0) | (positions > axis.old - 1)
             outside = outside | beyond.reshape(replace_at([1] * x.ndim, axis.index, axis.new))
         else:
-            positions = _positions(axis, mapping)
+            positions = _positions(axis, mapping, dtype)
         x = (_nearest if node["mode"] == "nearest" else _interpolate)(node, x, axis, positions)
     return ops.where(outside, node["extrapolation_value"], x) if is_crop else x
 
@@ -91,10 +94,7 @@ def _scaled(index: int, old: Dim, scale: float | Ratio) -> _Axis:
         return _Axis(index, old, new, _quotient(scale.numerator, scale.denominator))
     if not scale > 0:
         raise ValueError(f"its scale {scale} is not positive")
-    if isinstance(old, int):
-        return _Axis(index, old, int(np.float32(old) * np.float32(scale)), scale)
-    meant = Fraction(scale).limit_denominator(1 << 12)  # 0.7, not the float32 just below it
-    return _Axis(index, old, old * meant.numerator // meant.denominator, scale)
+    return _Axis(index, old, scale_dim(old, np.float32(scale)), scale)
 
 
 def _quotient(new: Dim, old: Dim) -> float | None:
@@ -113,10 +113,10 @@ def _whole_factors(node: OnnxNode, mapping: str, axes: list[_Axis], ndim: int) -
     return tuple(factors.get(index, 1) for index in range(2, ndim))
 
 
-def _positions(axis: _Axis, mapping: str) -> Tensor:
+def _positions(axis: _Axis, mapping: str, dtype: DType) -> Tensor:
     """Where each new cell lies among the old ones."""
-    cells, scale = ops.arange(axis.new).astype(FLOAT32), axis.scale_tensor
-    old, new = ops.constant(axis.old, FLOAT32), ops.constant(axis.new, FLOAT32)
+    cells, scale = ops.arange(axis.new).astype(dtype), axis.scale_tensor(dtype)
+    old, new = ops.constant(axis.old, dtype), ops.constant(axis.new, dtype)
     match mapping:
         case "asymmetric":
             return cells / scale
@@ -127,29 +127,34 @@ def _positions(axis: _Axis, mapping: str) -> Tensor:
         case "half_pixel":
             return (cells + 0.5) / scale - 0.5
         case "pytorch_half_pixel":
-            return ops.where(new > 1, _positions(axis, "half_pixel"), 0)
+            return ops.where(new > 1, _positions(axis, "half_pixel", dtype), 0)
         case "half_pixel_symmetric":
-            return old * 0.5 * (1 - new / (scale * old)) + _positions(axis, "half_pixel")
+            return old * 0.5 * (1 - new / (scale * old)) + _positions(axis, "half_pixel", dtype)
     raise ValueError(f"there is no coordinate_transformation_mode {mapping!r}")
 
 
-def _positions_in(axis: _Axis, region: tuple[Tensor | int, ...]) -> Tensor:
-    start, end = (bound * ops.constant(axis.old - 1, FLOAT32) for bound in region)
-    cells, steps = ops.arange(axis.new).astype(FLOAT32), ops.constant(axis.new - 1, FLOAT32)
+def _positions_in(axis: _Axis, region: tuple[Tensor | int, ...], dtype: DType) -> Tensor:
+    start, end = (bound * ops.constant(axis.old - 1, dtype) for bound in region)
+    cells, steps = ops.arange(axis.new).astype(dtype), ops.constant(axis.new - 1, dtype)
     return ops.where(steps > 0, start + cells * (end - start) / steps, (start + end) * 0.5)
 
 
 def _nearest(node: OnnxNode, x: Tensor, axis: _Axis, positions: Tensor) -> Tensor:
     match node.get("nearest_mode"):
         case "round_prefer_floor":
-            positions = ops.ceil(positions - 0.5)
+            positions = _rounded_up_beyond(positions, 0.5 + _TIE)
         case "round_prefer_ceil":
-            positions = positions + 0.5
+            positions = _rounded_up_beyond(positions, 0.5 - _TIE)
         case "ceil":
             positions = ops.ceil(positions)
         case None:  # before opset 11, onnxruntime rounds up where the axis shrinks
-            positions = ops.where(axis.scale_tensor < 1, ops.ceil(positions), positions)
+            positions = ops.where(axis.scale_tensor(FLOAT32) < 1, ops.ceil(positions), positions)
     return take_nearest(x, axis.index, positions)
+
+
+def _rounded_up_beyond(positions: Tensor, fraction: float) -> Tensor:
+    below = ops.floor(positions)
+    return ops.where(positions - below > fraction, below + 1, below)
 
 
 def _interpolate(node: OnnxNode, x: Tensor, axis: _Axis, positions: Tensor) -> Tensor:
@@ -159,19 +164,16 @@ def _interpolate(node: OnnxNode, x: Tensor, axis: _Axis, positions: Tensor) -> T
         if axis.scale is None:
             raise UntranslatableError("it antialiases at a scale that is not fixed")
         narrowing = min(axis.scale, 1)
-    reach = math.ceil((2 if is_cubic else 1) / narrowing)
-    taps = ops.floor(positions)[:, None] + (ops.arange(2 * reach) + (1 - reach)).astype(FLOAT32)
-    distance = abs(taps - positions[:, None]) * narrowing
-    weights = cubic(distance, node["cubic_coeff_a"]) if is_cubic else ops.maximum(1 - distance, 0)
-    cells = ops.clip(taps, 0, axis.old - 1)
-    if node.get("exclude_outside"):
-        weights = ops.where(ops.equal(cells, taps), weights, 0)
-    weights, cells = weights / weights.sum(1, keepdims=True), cells.astype(INT64)
-    sizes = (axis.old, axis.new)
-    if all(n <= _DENSE_UP_TO if isinstance(n, int) else x.ndim > 3 for n in sizes):
-        return mix_along(x, axis.index, ScatterAdd(1, axis.old)(weights, cells).astype(x.dtype))
-    weights = weights.astype(x.dtype).reshape(*weights.shape, *[1] * (x.ndim - 1 - axis.index))
-    return (ops.take(x, cells, axis.index) * weights).sum(axis.index + 1)
+    kernel = partial(cubic, a=node["cubic_coeff_a"]) if is_cubic else triangle
+    return resample(
+        x,
+        axis.index,
+        positions,
+        lambda distance: kernel(distance * narrowing),
+        math.ceil((2 if is_cubic else 1) / narrowing),
+        is_even=node.get("coordinate_transformation_mode") != "tf_crop_and_resize",
+        repeat_ends=not node.get("exclude_outside"),
+    )
 
 
 def cubic(distance: Tensor, a: float) -> Tensor:
