@@ -12,6 +12,7 @@ from gradir.ir.options import select_names
 from gradir.ops.statistics import widened
 from gradir.passes.attention import recognize_attention
 from gradir.passes.precision import LossScaleLike, backward, with_precision
+from gradir.passes.stabilized import drop_written_forms
 
 
 def differentiate(
@@ -42,7 +43,8 @@ def differentiate(
     weights = [ops.input(of + suffix, y.shape, y.dtype)] if cotangent else []
     require_differentiable([y, *map(graph.tensor, names)])
     require_connected(y, [*map(graph.tensor, names)])
-    graph = with_precision(recognize_attention(graph, keep=[of, *names]), precision)
+    keep = [of, *names]
+    graph = with_precision(recognize_attention(drop_written_forms(graph, keep), keep), precision)
     with derived_from(y.origin):
         y, xs = graph.tensor(of).astype(y.dtype), [*map(graph.tensor, names)]
     found = backward(y, seed_for(y, *weights), xs, loss_scale, is_step=False)

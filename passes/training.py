@@ -13,8 +13,9 @@ from gradir.ir.options import select_names
 from gradir.optim import Optimizer
 from gradir.passes.attention import recognize_attention
 from gradir.passes.memory.modes import parse_memory
-from gradir.passes.precision import LossScaleLike, backward, with_precision
+from gradir.passes.precision import LossScaleLike, backward, with_master_weights, with_precision
 from gradir.passes.simplification import simplify
+from gradir.passes.stabilized import drop_written_forms
 
 Parameters: TypeAlias = str | Tensor | Iterable[str | Tensor]
 
@@ -34,7 +35,7 @@ def training_step(
 
     The parameters in `trainable` are trained, by default all that the loss has a gradient for,
     except those in `frozen`. Both take tensors, names or globs. The outputs are computed before
-    the update.
+    the update. A trained parameter of a half type becomes float32, so that no update is lost.
 
     `precision` is "float32", "float16" or "bfloat16". `loss_scale` is "none", a number, "dynamic",
     "adaptive" or an options object; by default only a graph with float16 in it is scaled, and
@@ -46,7 +47,8 @@ def training_step(
     if not isinstance(optimizer, Optimizer):
         raise OptionError(f"{optimizer!r} is not an optimizer", hint="try optim.SGD(0.1)")
     names = _trained_names(graph, _scalar_loss(graph, loss), trainable, frozen)
-    graph = recognize_attention(_merge_derivatives(graph, loss), keep=[loss])
+    graph = drop_written_forms(_merge_derivatives(graph, loss), keep=[loss])
+    graph = with_master_weights(recognize_attention(graph, keep=[loss]), names)
     graph = with_precision(graph.replace(memory=parse_memory(memory)), precision)
     objective, parameters = graph.tensor(loss), [graph.parameters[name] for name in names]
     found = backward(objective, seed_for(objective), parameters, loss_scale, is_step=True)

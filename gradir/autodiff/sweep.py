@@ -25,6 +25,7 @@ from gradir.ir.leaves import placeholder
 from gradir.ir.registry import Contribution, gradient_rule
 from gradir.ir.rewrite import substitute_tensors
 from gradir.ops.elementwise import Elementwise, Not, StopGradient
+from gradir.ops.stabilized import Stabilized, written_pieces
 
 
 def pull_back(seeds: Iterable[tuple[Tensor, Tensor]], xs: Sequence[Tensor]) -> list[Tensor | None]:
@@ -98,6 +99,8 @@ class Sweep:
         ]
 
     def apply_rule(self, node: Node, gradients: Sequence[Tensor | None]) -> Sequence[Contribution]:
+        if isinstance(node.op, Stabilized) and not written_pieces(node).isdisjoint(self.xs):
+            return [None, *gradients, *[None] * (len(node.inputs) - 2)]
         rule = gradient_rule(type(node.op))
         assert rule is not None
         g, y = (
@@ -154,7 +157,8 @@ def depending_on(xs: Collection[Tensor], nodes: Sequence[Node]) -> set[Tensor]:
     """`xs` and the float tensors through which a gradient can flow back to them."""
     active = set(xs)
     for node in nodes:
-        if not isinstance(node.op, StopGradient) and not active.isdisjoint(value_operands(node)):
+        operands = node.inputs if isinstance(node.op, Stabilized) else value_operands(node)
+        if not isinstance(node.op, StopGradient) and not active.isdisjoint(operands):
             active.update(y for y in node.outputs if y.type.is_float)
     return active
 

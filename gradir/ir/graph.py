@@ -18,7 +18,7 @@ from gradir.ir.effects import Assign, Check
 from gradir.ir.errors import FeedError, GraphError, suggest
 from gradir.ir.leaves import Input, NamedLeaf, Variable, frozen_copy
 from gradir.ir.op import Body
-from gradir.ir.rewrite import rebuild, transform
+from gradir.ir.rewrite import rebuild, substitute_tensors, transform
 from gradir.ir.target import Target
 from gradir.ir.tensor import Node, Tensor
 from gradir.ir.text import format_graph
@@ -68,6 +68,14 @@ class Graph(Body):
         roots = [*inputs, *variables, *outputs.values(), *updates, *updates.values()]
         roots += [condition for _, condition in checks]
         nodes, self.binders = order_nodes(roots, binders or {}, is_body=is_body)
+        if overrides := _overridden_defaults(nodes, updates):
+            new = dict(zip(roots, substitute_tensors(roots, overrides), strict=True))
+            outputs = {name: new[tensor] for name, tensor in outputs.items()}
+            updates = {new[state]: new[value] for state, value in updates.items()}
+            inputs, variables = ([new[x] for x in leaves] for leaves in (inputs, variables))
+            checks = [(check, new[condition]) for check, condition in checks]
+            self.outputs = MappingProxyType(outputs)
+            nodes, self.binders = order_nodes([*new.values()], binders or {}, is_body=is_body)
         self.nodes = _in_order(nodes, order)
         """Each node comes after its operands and after the binders of the sizes that it names."""
         leaves = _named_leaves([*inputs, *variables], self.nodes, self.outputs)
@@ -171,7 +179,7 @@ class Graph(Body):
                 return None
             name = node.op.name
             value = conform(f"state {name!r}", state[name], node.outputs[0].type)
-            return [dataclasses.replace(node.op, value=frozen_copy(value))()]
+            return [dataclasses.replace(node.op, value=frozen_copy(value), is_default=False)()]
 
         return transform(self, load, keep_order=True)
 
@@ -243,6 +251,22 @@ def _in_order(nodes: tuple[Node, ...], order: Sequence[Node]) -> tuple[Node, ...
     reached = set(nodes)
     ordered = tuple(node for node in order if node in reached)
     return ordered if len(ordered) == len(nodes) else nodes
+
+
+def _overridden_defaults(
+    nodes: Sequence[Node], updates: Mapping[Tensor, Tensor]
+) -> dict[Tensor, Tensor]:
+    """What replaces each default that has the name of other state, and the default's update."""
+    states = [(node.op, node.outputs[0]) for node in nodes if isinstance(node.op, Variable)]
+    own = {op.name: state for op, state in states if not op.is_default}
+    overrides = {state: own[op.name] for op, state in states if op.is_default and op.name in own}
+    if not overrides:
+        return {}
+    riding = {node.inputs[1]: node.outputs[0] for node in nodes if isinstance(node.op, Assign)}
+    for default, state in list(overrides.items()):
+        if default in riding and (state in riding or state in updates):
+            overrides[riding[default]] = riding.get(state, state)
+    return overrides
 
 
 def _validate_outputs(outputs: Mapping[str, Tensor]) -> None:

@@ -41,6 +41,8 @@ class Variable(NamedLeaf):
 
     value: Array = field(repr=False)
     trainable: bool
+    is_default: bool = field(default=False, repr=False)
+    """Whether it gives way to any other state of its name that a graph has."""
 
     def infer(self) -> TensorType:
         return type_of_array(self.value)

@@ -26,7 +26,8 @@ class Origin:
 
     A number, unlike a reference, still links a gradient to its forward node once passes have
     replaced both. `region` labels the nodes that stand together for one rewritten form.
-    Regions nest as scopes do, with slashes.
+    Regions nest as scopes do, with slashes. Unless `rounds` is set, a device without half
+    arithmetic may hand a result on in float32.
     """
 
     scope: str
@@ -34,6 +35,7 @@ class Origin:
     site: int
     role: Role = Role.FORWARD
     region: str = ""
+    rounds: bool = True
 
     def as_role(self, role: Role) -> Origin:
         return replace(self, role=role)

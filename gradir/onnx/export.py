@@ -14,6 +14,7 @@ from gradir.onnx import conventions
 from gradir.onnx.half import round_explicitly
 from gradir.onnx.legalization import kernel_table
 from gradir.onnx.writer import BridgeEntry, GraphWriter, Names, value_info
+from gradir.ops.stabilized import Stabilized
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,8 @@ def export(
     for the kernels of a lowered graph, which has made its rounding explicit already.
     """
     refuse_bfloat16_interface(graph)
+    if any(isinstance(node.op, Stabilized) for node in graph.nodes):
+        graph = bypass(graph, Stabilized)
     graph = graph if for_session else _without_checks(graph)
     if entries is None and not kernel_table(target).has_half_arithmetic:
         graph = round_explicitly(graph)

@@ -16,7 +16,10 @@ from gradir.ops.elementwise import Cast
 
 
 def round_explicitly(graph: Graph) -> Graph:
-    """`graph` with each op on halves computed in float32, and its result rounded by a cast."""
+    """`graph` with each op on halves computed in float32, and its result rounded by a cast.
+
+    Nodes that another program's file had in float16 are not rounded, except at the graph's results.
+    """
     if not _has_halves(graph):
         return graph
     widened: dict[Tensor, Tensor] = {}
@@ -30,13 +33,17 @@ def round_explicitly(graph: Graph) -> Graph:
         op = node.op
         if op.bodies:
             return rebuild(node, operands, op.map_bodies(round_explicitly))
+        if isinstance(op, Cast) and operands[0].type.is_float:
+            wide = widen(operands[0])
+            result = wide.astype(op.dtype)
+            if result.type.is_half and not node.origin.rounds:
+                widened[result] = wide.astype(FLOAT32)
+            return None if wide is operands[0] and result not in widened else [result]
         if isinstance(op, Effect | Opaque) or not any(x.type.is_half for x in operands):
             return None
-        if isinstance(op, Cast):
-            return [widen(operands[0]).astype(op.dtype)]
         computed = op.apply(*map(widen, operands))
         results = [new.astype(old.dtype) for new, old in zip(computed, node.outputs, strict=True)]
-        if Trait.EXACT in op.traits:
+        if Trait.EXACT in op.traits or not node.origin.rounds:
             widened.update(zip(results, computed, strict=True))
         return results
 

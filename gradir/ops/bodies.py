@@ -18,7 +18,7 @@ from gradir.ir import (
     rebuild,
     upstream,
 )
-from gradir.ir.effects import Effect
+from gradir.ir.effects import Assign, Check, Effect
 from gradir.ir.graph import body_graph
 from gradir.ir.leaves import NamedLeaf, placeholders
 from gradir.ir.origin import SHARED_SITE
@@ -85,7 +85,7 @@ class Trace:
     @property
     def effects(self) -> list[Node]:
         """The state updates and checks inside. The body leaves them to the op's builder."""
-        return [node for node in self._nodes if isinstance(node.op, Effect)]
+        return [node for node in self._nodes if isinstance(node.op, Assign | Check)]
 
     @property
     def reads(self) -> list[Tensor]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import hashlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from numbers import Real
 from weakref import WeakKeyDictionary
@@ -16,7 +16,6 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from gradir.ir import (
-    INT64,
     Array,
     Assign,
     Dim,
@@ -36,10 +35,10 @@ from gradir.ir import (
     product,
     upstream,
 )
-from gradir.ir.leaves import NamedLeaf
+from gradir.ir.leaves import NamedLeaf, frozen_copy
 from gradir.ir.origin import SHARED_SITE, scoped_name
 from gradir.ir.types import broadcast_shapes, require_kind
-from gradir.ops.creation import arange, state
+from gradir.ops.creation import arange
 from gradir.ops.effects import assign
 from gradir.ops.elementwise import Elementwise
 from gradir.ops.looping import loop_positions
@@ -82,20 +81,36 @@ class Scramble(Elementwise):
 _ORIGIN = Origin("random", "", site=SHARED_SITE)
 _draws_by_leaf: WeakKeyDictionary[Op, Counter[str]] = WeakKeyDictionary()
 _draws_without_leaf: Counter[str] = Counter()
+_loaded_sizes: WeakKeyDictionary[Op, int] = WeakKeyDictionary()
 
 
 @cache
 def _shared_state() -> tuple[Tensor, Tensor]:
     """Nodes never change, so all graphs share these. Each session has its own copy of the state."""
     with derived_from(_ORIGIN):
-        return state(SEED, 0, INT64), state(COUNTER, 0, INT64)
+        zero = frozen_copy(np.int64(0))
+        seed, counter = (
+            Variable(n, zero, trainable=False, is_default=True)() for n in (SEED, COUNTER)
+        )
+        return seed, _counted(counter)
 
 
 @cache
-def _key_of(seed: Tensor, counter: Tensor) -> Tensor:
+def _counted(counter: Tensor) -> Tensor:
+    """The counter, with the effect that any run which reads it advances it."""
     with derived_from(_ORIGIN):
-        key = seed.astype("uint64") * _PER_SEED + counter.astype("uint64") * _PER_STEP
-        return assign(counter, counter + 1, carrier=key)
+        return assign(counter, counter + 1, carrier=counter)
+
+
+@cache
+def _key_of(seed: Tensor, count: Tensor) -> Tensor:
+    with derived_from(_ORIGIN):
+        return seed.astype("uint64") * _PER_SEED + count.astype("uint64") * _PER_STEP
+
+
+def reserve_streams(leaves: Iterable[Tensor], size: int) -> None:
+    """Keep new masks of these leaves apart from those of their loaded graph of `size` nodes."""
+    _loaded_sizes.update((leaf.op, size) for leaf in leaves)
 
 
 def _step_key(nodes: Sequence[Node]) -> Tensor:
@@ -103,8 +118,8 @@ def _step_key(nodes: Sequence[Node]) -> Tensor:
     own = {node.op.name: node.outputs[0] for node in nodes if isinstance(node.op, Variable)}
     if SEED not in own or COUNTER not in own:
         return _key_of(*_shared_state())
-    keys = [n for n in nodes if isinstance(n.op, Assign) and n.inputs[1] is own[COUNTER]]
-    return keys[0].outputs[0] if keys else _key_of(own[SEED], own[COUNTER])
+    counts = [n for n in nodes if isinstance(n.op, Assign) and n.inputs[1] is own[COUNTER]]
+    return _key_of(own[SEED], counts[0].outputs[0] if counts else _counted(own[COUNTER]))
 
 
 def _new_stream(nodes: Sequence[Node], key: Tensor, seed: int | None) -> int:
@@ -119,7 +134,9 @@ def _new_stream(nodes: Sequence[Node], key: Tensor, seed: int | None) -> int:
     place = scoped_name("")
     draws[place] += 1
     # A loaded graph starts counting again, so new masks are told from its own by their depth.
-    depth = 0 if key is _key_of(*_shared_state()) else len(nodes)
+    depth = len(nodes)
+    if key is _key_of(*_shared_state()):
+        depth = 0 if leaf is None else _loaded_sizes.get(leaf, 0)
     return _stream_named(f"{leaf and leaf.name}|{place}|{draws[place]}|{depth}|{seed}")
 
 

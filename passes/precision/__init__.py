@@ -1,6 +1,11 @@
 """Float16 compute with float32 master weights, and the loss scaling that it needs."""
 
-from gradir.passes.precision.casting import PRECISIONS, mixed_precision, with_precision
+from gradir.passes.precision.casting import (
+    PRECISIONS,
+    mixed_precision,
+    with_master_weights,
+    with_precision,
+)
 from gradir.passes.precision.options import (
     AdaptiveScale,
     DynamicScale,
@@ -20,5 +25,6 @@ __all__ = [
     "backward",
     "mixed_precision",
     "plot_loss_scales",
+    "with_master_weights",
     "with_precision",
 ]

@@ -18,6 +18,7 @@ from gradir.ir import (
     require_choice,
 )
 from gradir.ir.errors import suggest
+from gradir.ir.rewrite import substitute_tensors
 from gradir.ops.elementwise import Elementwise
 from gradir.passes.precision.policy import float_operands, half_nodes, scope_matches
 
@@ -59,7 +60,7 @@ def mixed_precision(
             return ops.broadcast_to(converted(x, old.dtype), shape).astype(half)
         return converted(x, half)
 
-    masters = _master_weights(graph)
+    masters = _master_weights(graph, graph.parameters)
     for node in graph.nodes:
         if node.outputs[0] in masters:
             new[node.outputs[0]] = masters[node.outputs[0]]
@@ -81,11 +82,25 @@ def with_precision(graph: Graph, precision: str) -> Graph:
     return mixed_precision(graph, precision=precision) if precision in _HALVES else graph
 
 
-def _master_weights(graph: Graph) -> dict[Tensor, Tensor]:
-    """A float32 parameter for each one of a half type."""
+def with_master_weights(graph: Graph, names: Iterable[str]) -> Graph:
+    """`graph` in which these parameters are at least float32, and are cast to the type they had."""
+    if not (masters := _master_weights(graph, names)):
+        return graph
+
+    casts = {}
+    for w, master in masters.items():
+        with derived_from(w.origin):
+            casts[w] = master.astype(w.dtype)
+    roots = [*graph.results, *graph.binders.values()]
+    new = dict(zip(roots, substitute_tensors(roots, casts), strict=True))
+    return graph.replace(mapping=lambda x: masters.get(x, new.get(x, x)))
+
+
+def _master_weights(graph: Graph, names: Iterable[str]) -> dict[Tensor, Tensor]:
+    """A float32 parameter for each of these that has a half type."""
     masters = {}
-    for name, w in graph.parameters.items():
-        if w.type.is_half and name not in graph.updates:
+    for name in names:
+        if (w := graph.parameters[name]).type.is_half and name not in graph.updates:
             with derived_from(w.origin):
                 masters[w] = ops.parameter(name, graph.state[name])
     return masters

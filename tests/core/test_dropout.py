@@ -71,6 +71,29 @@ def test_a_restored_graph_can_be_given_more_dropout(how, tmp_path):
     assert session.state == {SEED: 3, COUNTER: 6}
 
 
+@pytest.mark.parametrize("how", ["with_state", "load"])
+def test_new_dropout_beside_a_restored_one_shares_its_state_but_no_mask(how, tmp_path):
+    graph = two_masks(seed=None).with_state({SEED: 3, COUNTER: 5})
+    if how == "load":
+        gr.save(graph, tmp_path / "model.onnx")
+        graph = gr.load(tmp_path / "model.onnx")
+    new = nn.dropout(graph.inputs["x"], rate=0.5)
+    for joined in (
+        gr.Graph({**graph.outputs, "c": new}),
+        graph.replace(outputs={**graph.outputs, "c": new}),
+    ):
+        session = gr.compile(joined)
+        masks = [*session.run(ONES).values(), *session.run(ONES).values()]
+        assert max(abs(correlation(a, b)) for i, a in enumerate(masks) for b in masks[:i]) < 0.02
+        assert session.state == {SEED: 3, COUNTER: 7}
+
+
+def test_a_graph_built_on_loaded_dropout_goes_on_counting(tmp_path):
+    gr.save(two_masks(), tmp_path / "model.onnx")
+    session = gr.compile(gr.Graph({"y": gr.load(tmp_path / "model.onnx").outputs["a"] * 2}))
+    assert abs(correlation(session.run(ONES)["y"], session.run(ONES)["y"])) < 0.02
+
+
 def test_the_noise_shape_shares_the_mask():
     y = gr.compile(two_masks(noise_shape=[None, 1])).run(ONES)["a"]
     assert (y == y[:, :1]).all() and 0 < y.mean() < 2

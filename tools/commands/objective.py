@@ -23,6 +23,7 @@ from gradir.ir.types import normalize_axis
 from gradir.ops.activation import LogSoftmax, Softmax
 from gradir.ops.elementwise import Cast, Identity
 from gradir.ops.shape import Reshape, Transpose
+from gradir.ops.stabilized import Stabilized
 from gradir.ops.statistics import widened
 
 LOSS, LABELS, TARGET = "loss", "labels", "target"
@@ -115,7 +116,7 @@ def _logits(y: Tensor, axis: int) -> Tensor:
     """`y` without the softmax that it may end in, even behind ops that only rearrange it."""
     end: Tensor = y
     place: int | None = axis
-    while isinstance(end.op, Identity | Cast | Reshape | Transpose):
+    while isinstance(end.op, Identity | Stabilized | Cast | Reshape | Transpose):
         place = None if place is None else _operand_axis(end, place)
         end = end.inputs[0]
     if not isinstance(end.op, Softmax | LogSoftmax):

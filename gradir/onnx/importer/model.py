@@ -31,7 +31,9 @@ from gradir.onnx.importer.origins import Origins
 from gradir.onnx.importer.walker import Frame, Source
 from gradir.onnx.importer.weights import Kind, classify
 from gradir.onnx.reading import read_array
+from gradir.ops.effects import assign
 from gradir.ops.elementwise import Identity
+from gradir.ops.random import COUNTER, reserve_streams
 
 OLDEST_OPSET = 7
 BATCH_NORM_MODES = ("file", "training", "inference")
@@ -61,8 +63,9 @@ class _ModelImport:
         functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         structure.check_limits(model.graph, functions)
         _refuse_reserved_domains(model)
-        count_noise &= self.declared is None  # a file of gradir's has all the state that it needs
-        source = Source(model, path.parent, functions, batch_norm, updates, count_noise)
+        is_foreign = self.declared is None
+        count_noise &= is_foreign  # a file of gradir's has all the state that it needs
+        source = Source(model, path.parent, functions, batch_norm, updates, count_noise, is_foreign)
         self.frame = Frame(source, _checked_opsets(model), {})
         self.outputs = [output.name for output in model.graph.output]
         self.nodes = structure.needed_in_order(model.graph.node, self.outputs)
@@ -75,6 +78,7 @@ class _ModelImport:
         if not self.outputs:
             raise FileError("the model has no outputs")
         self._define_leaves()
+        self._restore_noise()
         values = self.frame.values
         leaves = set(values)
         for node, origin in zip(self.nodes, self.origins, strict=True):
@@ -88,6 +92,8 @@ class _ModelImport:
                 )
         outputs = {name: self._output(name) for name in self.outputs}
         updates = {self.variables[s]: outputs.pop(conventions.next_name(s)) for s in self.changing}
+        if self._counts_on_its_own():
+            del updates[self.variables[COUNTER]]
         return Graph(outputs, inputs=[*self.inputs, *self.variables.values()], updates=updates)
 
     def _define_leaves(self) -> None:
@@ -120,6 +126,23 @@ class _ModelImport:
                     leaf = Variable(name, arrays[name], trainable=kind is Kind.PARAMETER)()
                     self.variables[name] = leaf
             self.frame.values[name] = leaf
+
+    def _restore_noise(self) -> None:
+        """A saved model's masks go on changing in any graph that is built on its outputs."""
+        if self.declared is None or COUNTER not in self.variables:
+            return
+        reserve_streams([*self.inputs, *self.variables.values()], len(self.nodes))
+        if self._counts_on_its_own():
+            counter = self.variables[COUNTER]
+            with derived_from(counter.origin):
+                self.frame.values[COUNTER] = assign(counter, counter + 1, carrier=counter)
+
+    def _counts_on_its_own(self) -> bool:
+        """A training step does not, as it may skip its updates."""
+        if self.declared is None or COUNTER not in self.changing:
+            return False
+        is_step = any(self.declared[name] is Kind.PARAMETER for name in self.changing)
+        return not is_step and sum(COUNTER in structure.reads(node) for node in self.nodes) > 1
 
     def _stored_arrays(self) -> tuple[dict[str, Array], set[str]]:
         """The arrays that may be weights, and which of them are initializers."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from itertools import count
 from pathlib import Path
@@ -19,6 +19,7 @@ from gradir.onnx import limits
 from gradir.onnx.importer import functions
 from gradir.onnx.importer.carrying import carry
 from gradir.onnx.importer.node import OnnxNode, Value
+from gradir.onnx.importer.stabilizing import stabilize
 from gradir.onnx.importer.structure import (
     FunctionKey,
     describe,
@@ -50,6 +51,8 @@ class Source:
     updates_statistics: bool
     counts_noise: bool
     """Whether random ops draw from a counter in the state, or stay as they are."""
+    is_foreign: bool
+    """Whether another program than gradir wrote the file."""
     tracker: Tracker = field(default_factory=Tracker)
     fresh_sizes: list[Symbolic] = field(default_factory=list)
     fragment_numbers: Iterator[int] = field(default_factory=count)
@@ -83,8 +86,8 @@ class Frame:
     def build(self, node: NodeProto, origin: Origin) -> dict[str, Value]:
         """The outputs of a node of the main graph, by name."""
         try:
-            with derived_from(origin):
-                return self._build(node)
+            with derived_from(replace(origin, rounds=self._rounds(node))):
+                return self._build(node, keep_pieces=True)
         except (GradirError, checker.ValidationError, *_NONSENSE) as error:
             cause = error.cause if isinstance(error, GradirError) else first_line(error)
             hint = error.hint if isinstance(error, FileError) else ""
@@ -107,22 +110,32 @@ class Frame:
             raise FileError(f"the value {name!r} is needed, but nothing gives it")
         return self.values[name]
 
+    def _rounds(self, node: NodeProto) -> bool:
+        """Runtimes compute a file's float16 in float32 on the CPU, and models rely on it."""
+        operands = (self.values.get(name) for name in node.input)
+        reads_halves = any(isinstance(x, Tensor) and x.type.is_half for x in operands)
+        return not (reads_halves and self.source.is_foreign)
+
     def _run(self, nodes: Sequence[NodeProto], results: Sequence[str]) -> list[Value]:
         for node in needed_in_order(nodes, results):
             self.values.update(self._build(node))
         return [self.lookup(name) for name in results]
 
-    def _build(self, node: NodeProto) -> dict[str, Value]:
+    def _build(self, node: NodeProto, keep_pieces: bool = False) -> dict[str, Value]:
         inputs = [self.lookup(name) if name else None for name in node.input]
         try:
             results = self._translate(node, inputs)
         except UntranslatableError as reason:
             results = carry(node, self, str(reason))
-        simplest = self.source.tracker.simplest
-        return {
-            name: simplest(value) if isinstance(value := results[name], Tensor) else value
-            for name in filter(None, node.output)
-        }
+
+        def improved(value: Value) -> Value:
+            if not isinstance(value, Tensor):
+                return value
+            if value.type.is_float and self.source.is_foreign and not value.name:
+                return stabilize(value, keep_pieces=keep_pieces)
+            return self.source.tracker.simplest(value)
+
+        return {name: improved(results[name]) for name in filter(None, node.output)}
 
     def _translate(self, node: NodeProto, inputs: Sequence[Value | None]) -> Mapping[str, Value]:
         if function := self.source.functions.get(function_key(node)):

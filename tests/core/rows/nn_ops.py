@@ -2,10 +2,12 @@ import math
 
 import numpy as np
 
+import gradir as gr
 from gradir import ops
 from gradir.ops import nonlinear, normalization, pooling, resampling
 from gradir.ops.attention import Attention, AttentionGradient
 from gradir.ops.batch_norm import BatchNormGradient
+from gradir.ops.stabilized import Stabilized
 from gradir.ops.window import Window, same_pads
 from tests.support.table import Row, positive
 
@@ -188,6 +190,13 @@ ROWS = [
         ),
         ("n", "h", 2, 3),
     ),
+    Row(
+        "resample with any weights",
+        lambda x, w: resampling.Resample(1)(x, gr.constant([2, 0, 1, 0]), w),
+        ("n", "h", 3),
+        (4, 3),
+    ),
+    Row("stabilized", lambda x: Stabilized()(gr.square(x), x * x, x), ("n", 3)),
     einsum_row("...ij,kj->k...i", ("n", 2, "h", 3), (4, 3)),
     einsum_row("bij,bjk,lk", ("n", 2, 3), (1, 3, "h"), (4, "h")),
     einsum_row("iji,k->kij", ("h", 2, "h"), (3,)),

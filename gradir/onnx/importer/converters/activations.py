@@ -10,6 +10,7 @@ from gradir.onnx.importer.table import imports
 from gradir.ops import nonlinear
 from gradir.ops.activation import Step
 from gradir.ops.random import keep_mask
+from gradir.ops.transcendental import Exp
 
 
 @imports("LeakyRelu")
@@ -51,6 +52,8 @@ def _hard_sigmoid(node: OnnxNode, x: Tensor) -> Tensor:
 
 @imports("Log1p")
 def _log1p(node: OnnxNode, x: Tensor) -> Tensor:
+    if isinstance(x.op, Exp):  # it is then recognised as softplus
+        return ops.log(1 + x)
     # The second term undoes the rounding of 1 + x, which would swallow a small x.
     rounded = 1 + x
     error = ops.stop_gradient((x - (rounded - 1)) / rounded)
