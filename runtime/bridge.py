@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 from gradir.ir import Node
 from gradir.ir.dims import static_shape
-from gradir.runtime.compiler import Compiler
+from gradir.runtime.compiler import Compiler, Symbol
 
 Launch: TypeAlias = Callable[[Sequence[int], int], None]
 """Takes the addresses of a node's operands, results and scratch memory, and the stream."""
@@ -23,8 +23,7 @@ _LaunchPointer = ctypes.CFUNCTYPE(c_void_p, POINTER(c_void_p), c_void_p)
 class Stage:
     """A compiled function that runs once for each task, on the host's threads."""
 
-    function: int
-    """Its address."""
+    function: Symbol
     tasks: int
     buffers: Sequence[tuple[int, int]]
     """For each: its place among the node's operands, results and scratch memory, and an offset."""
@@ -62,7 +61,7 @@ class Entry:
         launch: Launch | None = None,
         scratch_bytes: int = 0,
     ) -> None:
-        self.scratch_bytes = scratch_bytes
+        self.scratch_bytes, self._stages = scratch_bytes, stages
         shapes = [static_shape(y.shape) for y in node.outputs]
         shapes += [(scratch_bytes,)] if scratch_bytes else []
         self._struct = _Entry(
@@ -79,7 +78,7 @@ class Entry:
 def bridge_library() -> Path:
     """The compiled bridge, for onnxruntime to load."""
     source = files("gradir.runtime").joinpath("bridge.c").read_text()
-    return Compiler.from_environment().load(source).path
+    return Compiler.from_environment().load_for_good(source).path
 
 
 def _integers(values: Iterable[int]) -> ctypes.Array[c_int64]:
@@ -90,7 +89,7 @@ def _integers(values: Iterable[int]) -> ctypes.Array[c_int64]:
 def _as_struct(stage: Stage) -> _Stage:
     counts = stage.tasks, len(stage.buffers), len(stage.local_bytes)
     buffers = _integers(n for pair in stage.buffers for n in pair)
-    return _Stage(stage.function, *counts, buffers, _integers(stage.local_bytes))
+    return _Stage(stage.function.address, *counts, buffers, _integers(stage.local_bytes))
 
 
 def _as_pointer(launch: Launch, count: int) -> Any:

@@ -9,12 +9,14 @@ import secrets
 import shlex
 import subprocess
 import sys
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 from gradir.ir.errors import DeviceError
 from gradir.runtime.cache import cached, processor
@@ -33,13 +35,25 @@ class ToolchainError(DeviceError):
     """Code cannot be compiled or loaded."""
 
 
-@dataclass(frozen=True)
 class Library:
-    """A shared library that is loaded, and stays so."""
+    """A shared library, which stays loaded as long as this object lives."""
 
-    symbols: ctypes.CDLL
-    path: Path
-    """The name under which the loader finds it again. The file itself is gone."""
+    def __init__(self, path: Path) -> None:
+        self.symbols = ctypes.CDLL(str(path))
+        self.path = path
+        """The name under which the loader finds it again. The file itself is gone."""
+        handle = ctypes.c_void_p(self.symbols._handle)
+        weakref.finalize(self, ctypes.CDLL(None).dlclose, handle).atexit = False
+
+    def function(self, name: str) -> Symbol:
+        return Symbol(ctypes.cast(self.symbols[name], ctypes.c_void_p).value or 0, self)
+
+
+class Symbol(NamedTuple):
+    """An address, with the library that it keeps loaded."""
+
+    address: int
+    library: Library
 
 
 @dataclass(frozen=True)
@@ -64,6 +78,10 @@ class Compiler:
         """The library that `source` compiles to, from the cache if it is there."""
         return _load(self, source)
 
+    def load_for_good(self, source: str) -> Library:
+        """The same, loaded once for the whole process."""
+        return _load_once(self, source)
+
     def run(self, *arguments: str) -> str:
         try:
             command = [*shlex.split(self.command), *arguments]
@@ -85,7 +103,6 @@ def _version(compiler: Compiler) -> str:
     return compiler.run("--version").partition("\n")[0]
 
 
-@cache
 def _load(compiler: Compiler, source: str) -> Library:
     key = repr([compiler.command, compiler.version, _FLAGS, processor(), source]).encode()
     code = cached(CACHE_SECTION, key, lambda: _compile(compiler, source))
@@ -95,12 +112,15 @@ def _load(compiler: Compiler, source: str) -> Library:
         path = folder / f"{secrets.token_hex(8)}.so"  # the loader tells libraries apart by name
         path.write_bytes(code)
         try:
-            return Library(ctypes.CDLL(str(path)), path)
+            return Library(path)
         except OSError as error:
             cause = str(error).replace(f"{path}: ", "")
             if _forbids_code(folder):
                 cause = f"{folder.parent} is mounted noexec; set TMPDIR to another folder"
             raise ToolchainError(f"compiled code cannot be loaded: {cause}") from None
+
+
+_load_once = cache(_load)
 
 
 def _compile(compiler: Compiler, source: str) -> bytes:

@@ -17,7 +17,7 @@ from gradir.passes.fusion.nests import Fused, Nest
 from gradir.passes.lowering.channels_last import Depthwise, Tiled
 from gradir.runtime.bridge import Entry, Stage, bridge_library
 from gradir.runtime.codegen.evaluation import Routine
-from gradir.runtime.compiler import Compiler, ToolchainError
+from gradir.runtime.compiler import Compiler, Symbol, ToolchainError
 from gradir.runtime.cores import allowed_cores
 from gradir.runtime.cpu.depthwise import schedule_depthwise
 from gradir.runtime.cpu.pointwise import schedule_pointwise
@@ -58,20 +58,21 @@ class CpuToolchain:
         texts = dict.fromkeys(source.text for each in rendered.values() for source in each.sources)
         with ThreadPoolExecutor(len(allowed_cores())) as pool:
             loaded = pool.map(lambda batch: self._load(batch, vectors), _batches(texts))
-            addresses = {text: address for batch in loaded for text, address in batch.items()}
+            symbols = {text: symbol for batch in loaded for text, symbol in batch.items()}
         return {
-            node: _entry(node, [rendered[nest.signature] for nest in _nests(node)], addresses)
+            node: _entry(node, [rendered[nest.signature] for nest in _nests(node)], symbols)
             for node in nodes
         }
 
-    def _load(self, texts: Sequence[str], vectors: Vectors) -> dict[str, int]:
+    def _load(self, texts: Sequence[str], vectors: Vectors) -> dict[str, Symbol]:
         names = {text: f"kernel_{hashlib.sha256(text.encode()).hexdigest()[:16]}" for text in texts}
         source = "\n".join(text.replace(NAME, name) for text, name in names.items())
-        library = self._compiler.load(_prelude(vectors) + source).symbols
+        library = self._compiler.load(_prelude(vectors) + source)
         if "multiply(" in source:
-            inner = self._compiler.load(_prelude(vectors) + _resource("multiply.c")).symbols
-            ctypes.c_void_p.in_dll(library, "multiply").value = _address(inner, "multiply_blocks")
-        return {text: _address(library, name) for text, name in names.items()}
+            inner = self._compiler.load_for_good(_prelude(vectors) + _resource("multiply.c"))
+            pointer = ctypes.c_void_p.in_dll(library.symbols, "multiply")
+            pointer.value = inner.function("multiply_blocks").address
+        return {text: library.function(name) for text, name in names.items()}
 
 
 def render_nest(nest: Nest, vectors: Vectors) -> Rendered:
@@ -109,7 +110,7 @@ def _nests(node: Node) -> tuple[Nest, ...]:
     return node.op.nests
 
 
-def _entry(node: Node, rendered: Sequence[Rendered], addresses: Mapping[str, int]) -> Entry:
+def _entry(node: Node, rendered: Sequence[Rendered], symbols: Mapping[str, Symbol]) -> Entry:
     """The nests run one after another, and so share the scratch memory."""
     stages, scratch_bytes, next_result = [], 0, len(node.inputs)
     for nest, (routine, sources) in zip(_nests(node), rendered, strict=True):
@@ -125,7 +126,7 @@ def _entry(node: Node, rendered: Sequence[Rendered], addresses: Mapping[str, int
         scratch_bytes = max(scratch_bytes, end)
         for function, source in zip(routine.functions, sources, strict=True):
             buffers, sizes = [places[b] for b in source.buffers], [b.nbytes for b in source.locals]
-            stages.append(Stage(addresses[source.text], function.task.extent, buffers, sizes))
+            stages.append(Stage(symbols[source.text], function.task.extent, buffers, sizes))
     return Entry(node, stages=stages, scratch_bytes=scratch_bytes)
 
 
@@ -146,7 +147,3 @@ def _prelude(vectors: Vectors) -> str:
 
 def _resource(name: str) -> str:
     return files("gradir.runtime.cpu").joinpath(name).read_text()
-
-
-def _address(library: ctypes.CDLL, name: str) -> int:
-    return ctypes.cast(library[name], ctypes.c_void_p).value or 0

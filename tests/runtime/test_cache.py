@@ -149,8 +149,9 @@ def test_source_flags_compiler_and_processor_each_make_a_new_entry(folder, tmp_p
 
     def compilations(command=command, value=1):
         """In a process that has just started."""
-        compiler._load.cache_clear(), compiler._version.cache_clear(), log.write_text("")
-        assert Compiler(command).load(f"int f(void) {{ return {value}; }}").symbols.f() == value
+        compiler._version.cache_clear(), log.write_text("")
+        library = Compiler(command).load(f"int f(void) {{ return {value}; }}")
+        assert library.symbols.f() == value
         return len(log.read_text())
 
     assert (compilations(), compilations()) == (1, 0)

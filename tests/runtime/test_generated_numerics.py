@@ -1,6 +1,9 @@
 """What generated kernels promise of rounding, of the order of sums, and of fed indices."""
 
+import gc
 import math
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -116,3 +119,17 @@ def test_an_index_out_of_range_fails_the_step_and_keeps_the_state(look_up, index
     assert_all_close(session.state, step.state, 0)
     assert_all_close(session.run({"ids": [-7, 6, -1]}), portable.run({"ids": [-7, 6, -1]}))
     assert_all_close(session.state, portable.state)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_a_sessions_code_is_unloaded_with_it():
+    def libraries():
+        gc.collect()
+        return Path("/proc/self/maps").read_text().count(".so (deleted)")
+
+    def run(size):
+        session = compiled(gr.Graph({"y": gr.exp(gr.input("x", (size,)))}))
+        assert_close(session.run({"x": np.zeros(size)})["y"], np.ones(size))
+        return libraries()
+
+    assert run(3) == run(4) == run(5) > libraries()

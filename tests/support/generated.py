@@ -79,7 +79,7 @@ def _entry_on_copies(node, rendered, functions):
             for buffer, place in zip(routine.inputs.values(), nest.operands, strict=True):
                 ctypes.memmove(arrays[buffer].ctypes.data, addresses[place], buffer.nbytes)
             for function, source in zip(routine.functions, sources, strict=True):
-                run = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3)(functions[source.text])
+                run = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3)(functions[source.text].address)
                 for task in reversed(range(function.task.extent)):
                     own = list(map(allocate, source.locals))
                     run(pointers([arrays[b] for b in source.buffers]), pointers(own), task)
