@@ -113,15 +113,14 @@ def main(arguments: list[str] | None = None) -> None:
     )
     print(report)
 
-    compilation = {"atrous": "space-to-batch", "kernels": args.kernels}
-    session, start = gr.compile(step, **compilation), time.perf_counter()
+    session, start = gr.compile(step, kernels=args.kernels), time.perf_counter()
     gr.runtime.train(session, data, epochs=args.epochs, batch_size=BATCH_SIZE)
     seconds, plan = time.perf_counter() - start, session.plan({"batch": len(batch["images"])})
     print(f"Trained on {session.device} in {seconds:.1f} s, compiling included.")
     print(f"A step ran through {plan.kernels} kernels, in {plan.launches} launches.")
 
     model = model.with_state(session.state)
-    predictor = gr.compile(model, **compilation)
+    predictor = gr.compile(model, kernels=args.kernels)
     batches = np.split(held_out.images, range(50, args.held_out, 50))
     predicted = np.concatenate([predictor.run({"images": x})["classes"] for x in batches])
     truth = pixel_labels(held_out)
@@ -133,7 +132,13 @@ def main(arguments: list[str] | None = None) -> None:
     gr.save(portable, args.out / "model.onnx", device=args.export_for)
     draw(held_out.images, predicted, args.out / "predictions.png")
     trained_step = step.with_state(session.state)
-    gr.view(trained_step, args.out / "graph.html", inputs=batch, **compilation)
+    gr.view(
+        trained_step,
+        args.out / "graph.html",
+        inputs=batch,
+        atrous="space-to-batch",
+        kernels=args.kernels,
+    )
     print(f"Wrote step.onnx, step.safetensors, model.onnx and predictions.png into {args.out}.")
     print(f"Open {args.out / 'graph.html'} in a browser to explore the training step.")
 

@@ -16,8 +16,7 @@ from typing import Self
 
 import numpy as np
 
-from gradir.ir import Composite, Indices, Operand, Scalar, Shape, Tensor, TensorType, Trait
-from gradir.ir.dims import static_shape
+from gradir.ir import Composite, Indices, Operand, Scalar, Shape, Tensor, TensorType, Trait, product
 from gradir.ir.indices import ravel
 from gradir.ir.scalars import all_of, greater_of, index_value, literal, select, within
 from gradir.ops.arithmetic import maximum
@@ -153,7 +152,7 @@ class WindowScatter(Stencil):
         return replace(super().transposed(order), shape=pick(self.shape, order))
 
     def expand(self, values: Tensor, taps: Tensor) -> Tensor:
-        size = math.prod(static_shape(self.shape))
+        size = product(self.shape)
         offsets = WindowTake(self.window)(arange(size).reshape(self.shape), taps)
         return ScatterAdd(0, size)(values.reshape(-1), offsets.reshape(-1)).reshape(self.shape)
 
