@@ -89,8 +89,8 @@ INLINE f32v f16_unpack(u16v x) {
   return (f32v)(bits | (half & 0x8000) << 16);
 }
 
-/* Functions of float32, within a few units in the last place. The polynomials interpolate at
-   Chebyshev points. */
+/* Functions of float32, within a few units in the last place. The coefficients are fitted for
+   the least greatest error on each reduced range. */
 
 INLINE f32v f32_fma(f32v a, f32v b, f32v c) {
 #if __has_builtin(__builtin_elementwise_fma) && (defined __FMA__ || defined __aarch64__)
@@ -166,13 +166,13 @@ INLINE f32v f32_tanh(f32v x) {
 }
 
 INLINE f32v f32_erf(f32v x) {
-  f32v size = f32_fabs(x), square = x * x, beyond = f32_select(size > 4, f32_all(4), size) - 1;
-  f32v near = size * POLYNOMIAL(square, 7.87587508e-05f, -0.000801686429f, 0.00518908742f,
-                                -0.026854212f, 0.112835947f, -0.376126267f, 1.12837917f);
-  f32v log_rest = POLYNOMIAL(beyond, -1.32723618e-05f, 0.00022403049f, -0.00180944884f,
-                             0.00973253801f, -0.0413113347f, -0.843204155f, -2.63895347f,
-                             -1.84960584f);
-  return with_sign_of(x, f32_select(size < 1, near, 1 - f32_exp(log_rest)));
+  f32v size = f32_fabs(x), square = x * x;
+  f32v above = POLYNOMIAL(square, 2.05010042e-06f, 0.00028488104f, 0.00376554369f, 0.0527485013f,
+                          0.190404758f, 1.12837911f);
+  f32v below = POLYNOMIAL(square, 3.80917627e-05f, 0.00116251758f, 0.0149690714f, 0.114108406f,
+                          0.50207454f, 1);
+  f32v y = size * above / below;
+  return with_sign_of(x, f32_select((size > 3.92f) | (y > 1), f32_all(1), y));
 }
 
 /* The product of two blocks, which multiply.c describes. It is set when the library is loaded. */
