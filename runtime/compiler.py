@@ -9,6 +9,7 @@ import secrets
 import shlex
 import subprocess
 import sys
+import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -80,7 +81,8 @@ class Compiler:
 
     def load_for_good(self, source: str) -> Library:
         """The same, loaded once for the whole process."""
-        return _load_once(self, source)
+        with _loading:  # of two copies, the one that is not remembered would be unloaded in use
+            return _load_once(self, source)
 
     def run(self, *arguments: str) -> str:
         try:
@@ -120,7 +122,7 @@ def _load(compiler: Compiler, source: str) -> Library:
             raise ToolchainError(f"compiled code cannot be loaded: {cause}") from None
 
 
-_load_once = cache(_load)
+_load_once, _loading = cache(_load), threading.Lock()
 
 
 def _compile(compiler: Compiler, source: str) -> bytes:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from gradir import ops
@@ -14,21 +14,17 @@ from gradir.ir import (
     Tensor,
     transform,
 )
-from gradir.ir.dims import static_shape
 from gradir.ops.convolution import Convolution
 from gradir.ops.kernel import Materialize
-from gradir.ops.products import MatMul
 from gradir.ops.shape import Transpose, inverse_order
-from gradir.ops.slicing import pad_or_crop
 from gradir.ops.window import Window
 from gradir.passes.bodies import in_bodies
-from gradir.passes.forms.algorithms import is_winograd
 from gradir.passes.forms.choice import Timer
 from gradir.passes.forms.geometry import Geometry, Part, parts_of
 from gradir.passes.fusion import fuse
 from gradir.passes.lowering.anchors import CPU_FUSION
-from gradir.passes.lowering.blocking import LANES, Product, best_blocking
-from gradir.passes.lowering.channels_last import ChannelsLast, Depthwise, Patches, Tiled, axis_order
+from gradir.passes.lowering.channels_last import ChannelsLast, Depthwise, axis_order
+from gradir.passes.lowering.dense_forms import MOST_POSITIONS, DenseForm, as_product, dense_forms
 from gradir.passes.lowering.support import has_fixed_shapes
 from gradir.passes.pipeline import Options
 from gradir.passes.report import note, note_fallback
@@ -36,7 +32,6 @@ from gradir.passes.report import note, note_fallback
 _TILES = (2, 3, 4, 8, 10, 16)
 _WORTH_TIMING = 1.6
 """Forms that the model puts this far behind the best are not timed."""
-_MOST_POSITIONS = 1024
 _MOST_DEPTHWISE_TAPS = 121
 
 
@@ -79,8 +74,8 @@ def _obstacle(node: Node) -> str | None:
         return "with one channel, onnxruntime's layout is the faster"
     if _is_depthwise(geometry):
         return None
-    if math.prod(window.kernel) > _MOST_POSITIONS:
-        return f"it has more than {_MOST_POSITIONS} taps"
+    if math.prod(window.kernel) > MOST_POSITIONS:
+        return f"it has more than {MOST_POSITIONS} taps"
     if result is Part.INPUT and any(
         map(lambda s, d: min(s, d) > 1, window.strides, window.dilations)
     ):
@@ -119,73 +114,20 @@ def _fastest_form(
     if _is_depthwise(geometry):
         return _depthwise(geometry, result, known)
     if geometry.is_pointwise and geometry.groups == 1:
-        return _as_product(geometry, result, known)
-    costs = dict(_costs(geometry, result, tiles))
+        return as_product(geometry, result, known)
+    costs = {form: form.cycles for form in dense_forms(geometry, result, tiles)}
     if timer:
-        close = [op for op in costs if costs[op] <= _WORTH_TIMING * min(costs.values())]
-        costs = {op: timer(_probe(op, geometry, result)) for op in close}
-    op = min(costs, key=costs.__getitem__)
-    basis = "measured" if timer else "estimated"
-    note(f"{geometry}: {op.kind if op else 'unrolled patches'}, {basis} to be fastest")
-    return _dense(op, geometry, result, known)
+        close = [form for form in costs if costs[form] <= _WORTH_TIMING * min(costs.values())]
+        costs = {form: timer(_probe(form, ChannelsLast(geometry, result))) for form in close}
+    best = min(costs, key=costs.__getitem__)
+    note(f"{geometry}: {best.name}, {'measured' if timer else 'estimated'} to be fastest")
+    return best.build(known)
 
 
-def _probe(op: Tiled | None, geometry: Geometry, result: Part) -> Graph:
+def _probe(form: DenseForm, op: ChannelsLast) -> Graph:
     """A form alone, ready to run."""
-    plain = ChannelsLast(geometry, result)
-    known = {part: ops.input(part.value, plain.shape(part)) for part in plain.operands}
-    return fuse(Graph({"result": _dense(op, geometry, result, known)}), CPU_FUSION)
-
-
-def _dense(
-    op: Tiled | None, geometry: Geometry, result: Part, known: Mapping[Part, Tensor]
-) -> Tensor:
-    if op is None:
-        patches = _patches(geometry, known[Part.INPUT])
-        return _as_product(geometry, result, {**known, Part.INPUT: patches})
-    return op(*(known[part] for part in op.operands))
-
-
-def _costs(
-    geometry: Geometry, result: Part, tiles: Sequence[int]
-) -> Iterator[tuple[Tiled | None, float]]:
-    """None stands for one product with all the input's patches side by side."""
-    window = geometry.window
-    taps = max(-(-k // s) for k, s in zip(window.kernel, window.strides, strict=True))
-    # Fourier's method saves nothing on the kernels that Winograd's can take in tiles of 4.
-    useful = [tile for tile in (1, *tiles) if is_winograd(tile, taps) or not is_winograd(4, taps)]
-    for op in {op.axes: op for op in (Tiled(geometry, result, tile) for tile in useful)}.values():
-        if op.product.positions <= _MOST_POSITIONS and _has_short_windows(op):
-            yield op, best_blocking(op.product).cycles
-    if result is not Part.INPUT and geometry.groups == 1:
-        pixels = int(geometry.batch) * math.prod(static_shape(geometry.output_size))
-        cells = int(geometry.channels) * math.prod(window.kernel)
-        rows, depth = (pixels, cells) if result is Part.OUTPUT else (cells, pixels)
-        yield None, best_blocking(Product(1, 1, rows, depth, int(geometry.filters), 8, 2, 2)).cycles
-
-
-def _has_short_windows(op: Tiled) -> bool:
-    """Which cells of a window's row are zero is kept in the bits of one integer."""
-    return all(axis.keeps_zeros for axis in op.axes) or op.axes[-1].windows.shape[1] <= 64
-
-
-def _as_product(geometry: Geometry, result: Part, known: Mapping[Part, Tensor]) -> Tensor:
-    """With a row for each output pixel. The input may be patches."""
-    op = ChannelsLast(geometry, result)
-    pixels, filters = math.prod(op.shape(Part.OUTPUT)[:-1]), geometry.filters
-    shapes = {Part.INPUT: (pixels, -1), Part.OUTPUT: (pixels, filters), Part.FILTER: (-1, filters)}
-    multiply = MatMul(transpose_a=result is Part.FILTER, transpose_b=result is Part.INPUT)
-    y = multiply(*(known[part].reshape(shapes[part]) for part in op.operands))
-    return y.reshape(op.shape(result))
-
-
-def _patches(geometry: Geometry, x: Tensor) -> Tensor:
-    window = geometry.window
-    padded = pad_or_crop(x, [(0, 0), *window.pads, (0, 0)])
-    unroll = Patches(replace(window, pads=((0, 0),) * window.ndim))
-    if int(geometry.channels) % LANES == 0:
-        return unroll(padded)
-    return Materialize()(unroll(Materialize()(padded)))  # whole rows of a window are then adjacent
+    known = {part: ops.input(part.value, op.shape(part)) for part in op.operands}
+    return fuse(Graph({"result": form.build(known)}), CPU_FUSION)
 
 
 def _depthwise(geometry: Geometry, result: Part, known: Mapping[Part, Tensor]) -> Tensor:

@@ -11,12 +11,15 @@ from gradir.ops.products import MatMul
 from gradir.ops.window import Window
 from gradir.passes.lowering import convolutions
 from gradir.passes.lowering.blocking import Blocking
+from gradir.passes.lowering.dense_forms import dense_forms
 from gradir.runtime.cpu import products
 from gradir.runtime.reference import in_float64
 from tests.support.checks import assert_all_close
 from tests.support.generated import any_vectors, compiled, exact_arrays, normal_feeds, side_by_side
 
 __all__ = ["any_vectors", "exact_arrays"]
+
+OTHER_FORMS = ("unrolled patches", "a product for each tap")
 
 
 def with_fused_ends(multiply, a_shape, b_shape):
@@ -63,14 +66,14 @@ def random_convolution(rng, depthwise=False):
 
 
 def force_tile(monkeypatch, tile):
-    """None stands for unrolled patches, where those can be had."""
-    costs = convolutions._costs
+    """A name in place of a size picks that form, where it can be had."""
 
     def only(geometry, result, tiles):
-        forms = [op for op, _ in costs(geometry, result, () if tile is None else (tile,))]
-        yield [op for op in forms if op or tile is None][-1], 0
+        forms = list(dense_forms(geometry, result, () if isinstance(tile, str) else (tile,)))
+        tiled = [form for form in forms if form.name not in OTHER_FORMS]
+        return [form for form in forms if form.name == tile] or tiled[-1:]
 
-    monkeypatch.setattr(convolutions, "_costs", only)
+    monkeypatch.setattr(convolutions, "dense_forms", only)
 
 
 def force_random_blocking(monkeypatch, rng):
@@ -84,12 +87,22 @@ def force_random_blocking(monkeypatch, rng):
     monkeypatch.setattr(products, "best_blocking", blocking)
 
 
-@pytest.mark.parametrize("tile", [None, 1, 2, 3, 4, 8])
+@pytest.mark.parametrize("tile", ["unrolled patches", 1, 2, 3, 4, 8])
 def test_random_convolutions_in_each_form(tile, monkeypatch):
-    rng = np.random.default_rng(tile or 0)
+    rng = np.random.default_rng(0 if isinstance(tile, str) else tile)
     force_tile(monkeypatch, tile)
     force_random_blocking(monkeypatch, rng)
     check({number: random_convolution(rng) for number in range(5)}, 5e-5)
+
+
+def test_a_rate_near_the_size_of_the_image_skips_the_padding():
+    def convolve(x, w):
+        return nn.conv2d(x, w, 1, [(0, 0), (9, 8), (10, 10), (0, 0)], dilations=(9, 10))
+
+    graph = with_fused_ends(convolve, (2, 12, 13, 200), (3, 3, 200, 72))
+    report = gr.Report()
+    check({"": graph}, report=report)
+    assert "a product for each tap" in str(report)
 
 
 def test_each_schedule_with_vectors_of_any_width(any_vectors, monkeypatch):
