@@ -64,6 +64,7 @@ class Divisors:
         self._differentiated = depending_on(trained, nodes)
 
         self._degrees = degrees_of(nodes, self._batch, self._sums)
+        """As `_growth`, but with the sums over a batch of fixed size too."""
         divisors = [d for node in nodes if (d := self._whole_batch_divisor(node)) is not None]
         tests = [y for y, kind in self._kinds.items() if kind is _Kind.DERIVED and y.dtype == BOOL]
         guards = [y for y in tests if self._differentiated.isdisjoint(self._totals_in([y]))]

@@ -176,7 +176,7 @@ def test_a_failure_in_the_loop_keeps_all_steps_before_it(gpu, patch, place, faul
 
     NumpyToolchain(gpu, patch)
     session = stepper()
-    with pytest.raises(gr.FeedError, match=f"a label is|{fault}" if fault == "label" else fault):
+    with pytest.raises(gr.FeedError, match="3, in row 0 of" if fault == "label" else fault):
         train(session, batches, progress=False)
     np.testing.assert_equal(session.state, state_after(BATCHES[:place]))
 

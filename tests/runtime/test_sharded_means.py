@@ -66,6 +66,14 @@ def test_accumulation_gives_the_whole_batchs_mean(name):
     np.testing.assert_allclose(two_steps(ShardedSession(step, accumulate=4)), expected, 1e-4, 1e-6)
 
 
+@pytest.mark.parametrize("name", ["two means", "mask first", "power"])
+def test_so_does_a_step_that_was_optimised_and_saved(tmp_path, name):
+    step = step_of(LOSSES[name])
+    gr.save(gr.optimize(step), tmp_path / "step.onnx")
+    sharded = ShardedSession(gr.load(tmp_path / "step.onnx"), accumulate=4)
+    np.testing.assert_allclose(two_steps(sharded), two_steps(gr.compile(step)), 1e-4, 1e-6)
+
+
 @pytest.mark.parametrize("fixed", [1, 2])
 @pytest.mark.parametrize("name", ["ignored", "two means", "means", "boxes", "by example"])
 def test_so_does_a_model_with_a_fixed_batch_size(name, fixed):
