@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -43,6 +43,9 @@ class Variable(NamedLeaf):
     trainable: bool
     is_default: bool = field(default=False, repr=False)
     """Whether it gives way to any other state of its name that a graph has."""
+
+    def attributes(self) -> dict[str, Any]:
+        return {"name": self.name, "value": self.value, "trainable": self.trainable}
 
     def infer(self) -> TensorType:
         return type_of_array(self.value)

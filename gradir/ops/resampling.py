@@ -17,6 +17,7 @@ from gradir.ir import (
     ShapeError,
     Tensor,
     TensorType,
+    Trait,
     ceil_divide,
     product,
     register_gradient,
@@ -45,6 +46,7 @@ class Resample(Composite):
     A cell whose weight is 0 is not read, so it may be NaN or lie outside the axis.
     """
 
+    traits = Trait.FINITE_AT_ZERO
     axis: int
     readers: Dim | None = None
     """If `first` never falls: the most rows of weights that cover one cell. The gradient is then a
