@@ -13,6 +13,7 @@ from gradir.ir import Check, Constant, Graph, Node, Tensor, Trait, derived_from,
 from gradir.ops.creation import scalar_value
 from gradir.ops.elementwise import And, Less, LessOrEqual, Where
 from gradir.ops.gather import ScatterAdd, Take, TakeAlongAxis
+from gradir.ops.scatter import ScatterMax
 from gradir.ops.shape import Broadcast
 from gradir.ops.slicing import replace_at
 from gradir.passes.lowering.support import has_fixed_shapes
@@ -49,7 +50,7 @@ def _scatter_one(node: Node, operands: Sequence[Tensor]) -> Sequence[Tensor] | N
 def indexed_size(node: Node) -> int | None:
     """The size of the axis, if the node's second operand holds positions along one."""
     match node.op:
-        case Take(axis) | TakeAlongAxis(axis) if has_fixed_shapes(node):
+        case Take(axis) | TakeAlongAxis(axis) | ScatterMax(axis) if has_fixed_shapes(node):
             return int(node.inputs[0].shape[axis])
         case ScatterAdd(_, int(size)) if has_fixed_shapes(node):
             return size
