@@ -10,6 +10,6 @@ MAX_SIZE = 1 << 40
 """Elements along one axis."""
 MAX_TRACKED_ELEMENTS = 1 << 12
 """Elements of a value that import works out, because an op may need it as a size or an axis."""
-MAX_SIZE_EXPRESSION = 1000
+MAX_SIZE_EXPRESSION = 4000
 """Characters of the formula for one size. With a longer one, the size is found at run time."""
 MAX_PROTOBUF_BYTES = (1 << 31) - 1

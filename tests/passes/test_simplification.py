@@ -5,6 +5,7 @@ import gradir as gr
 from gradir.ir import evaluate
 from gradir.ops.convolution import Conv
 from gradir.ops.elementwise import Identity
+from gradir.ops.resampling import Resample
 from gradir.ops.shape import Broadcast
 from gradir.ops.slicing import Pad
 from gradir.ops.window import Window
@@ -19,6 +20,11 @@ FEEDS = {"x": RNG.normal(size=(3, 4, 5)), "row": RNG.normal(size=(1, 1, 5))}
 WHOLE = ((0, 0), (0, 0))
 WIDE_WINDOW = Window((5,), (1,), (5,), ((10, 10),))
 
+
+def resampled(weights):
+    return Resample(2)(X, gr.constant([1]), gr.constant([weights]))
+
+
 # The rule that must fire, an expression, and the ops that are left of it.
 CASES = [
     ("fold_constant", X * gr.exp(gr.constant(1.0)), "Mul"),
@@ -28,6 +34,7 @@ CASES = [
     ("absorb_negation", (-ROW + X) - (-X), "Sub Add"),
     ("absorb_negation", gr.where(~(X < 0), X, ROW), "Less Where"),
     ("merge_factors", 3 * (X * 2), "Mul"),
+    ("drop_idle_taps", resampled([0.5, 2]) + resampled([0.5, 2, 0]), "Resample Add"),
     ("merge_casts", X.astype("float64").astype("float32"), ""),
     ("decide_selection", gr.where(gr.constant(False), ROW, X) + gr.where(X < 0, X, X), "Add"),
     ("drop_idle_op", gr.concatenate([X, X[:, :0]], 1) + ROW.sum(0, keepdims=True), "Add"),

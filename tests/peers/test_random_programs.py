@@ -124,7 +124,8 @@ def require_faithful(path, cases):
             (found,) = run_in_onnxruntime(str(path), {"x": x}).values()
         except Exception:
             pytest.skip("onnxruntime cannot run the file at other sizes")
-        if found.shape != y.shape or not np.abs(found - y).max() < np.abs(y).max() * TOLERANCE:
+        limit = np.abs(y).max() * TOLERANCE / 10
+        if found.shape != y.shape or not np.abs(found - y).max() < limit:
             session = gr.compile(gr.load(path), device="cpu", threads=1)
             assert_close(session.run({"x": x})["y"], found, TOLERANCE)
             pytest.skip("the file does not compute the program at other sizes")
