@@ -82,13 +82,17 @@ class _Schedule:
 
     def _stride_in_place(self, factor: Factor) -> int | None:
         """The step from row to row, if the factor is a stored matrix that needs no packing."""
-        row, channel = Counter(factor.rows), Counter(factor.channels)
         if not factor.is_plain or not factor.is_dense:
             return None
-        value = element_of(self._routine, factor, Index(), Index.of(row), Index.of(channel))
-        if not isinstance(value, Load) or not value.index.terms.keys() <= {row, channel}:
+        sizes = self._factors.product.batch, factor.rows, factor.channels
+        batch, row, channel = (Index.of(Counter(size)) for size in sizes)
+        value = element_of(self._routine, factor, batch, row, channel)
+        first = element_of(self._routine, factor, batch, Index(), Index())
+        if not isinstance(value, Load) or not isinstance(first, Load):
             return None
-        return value.index.terms.get(row, 1) if value.index.terms.get(channel, 1) == 1 else None
+        across = value.index - first.index - channel
+        step = next(iter(across.terms.values()), 1)
+        return step if across == row * step else None
 
     def build(self) -> None:
         routine, vectors, product, blocking = (

@@ -138,6 +138,20 @@ def test_matrix_products(flips, monkeypatch):
     check({number: product(*case) for number, case in enumerate(cases)})
 
 
+def test_a_left_operand_that_only_looks_like_a_stored_matrix():
+    x, w = gr.input("x", (3, 12, 20)), gr.input("w", (3, 20, 9))
+    lefts = {
+        "one row": gr.broadcast_to(x[:, :1], x.shape),
+        "one column": gr.broadcast_to(x[..., :1], x.shape),
+        "one element": gr.broadcast_to(x[:, :1, :1], x.shape),
+        "joined batches": gr.concatenate([x[2:], x[:2]]),
+        "padded batch": gr.pad(x[1:], [(0, 1), (0, 0), (0, 0)]),
+        "reversed": x[::-1, ::-1],
+        "gathered batches": gr.take(x, [2, 0, 2], 0),
+    }
+    check({name: gr.Graph({"y": left @ w}) for name, left in lefts.items()})
+
+
 @pytest.mark.parametrize(
     ("tile", "size", "stride", "rate"), [(4, 3, 1, 1), (4, 3, 1, 2), (4, 3, 2, 1), (8, 5, 1, 1)]
 )
