@@ -206,7 +206,11 @@ class Index:
         return self.constant, frozenset(self.terms.items())
 
     def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Index) and self._key == other._key)
+        if not isinstance(other, Index) or self._key != other._key:
+            return False
+        # Atoms share operands, so comparing each pair anew would take exponential time.
+        other._key = self._key
+        return True
 
     def __hash__(self) -> int:
         return hash(self._key)

@@ -128,7 +128,7 @@ class Grouping:
             ):
                 for y, level in other.members.items():
                     self._add(last, y, level)
-                other.size = 0  # so that nothing joins what is left of it
+                other.size, other.members = 0, {}  # so that nothing joins what is left of it
 
     def _may_wait(self, group: Group, position: int) -> bool:
         is_free = not group.is_read and self._last_fence < group.time[0]

@@ -20,6 +20,8 @@ Access: TypeAlias = int | None
 
 _MOST_INLINED, _MOST_RECOMPUTED = 96, 28
 """Of the ops behind one element, if it has one reader and if it has several."""
+_DEEPEST = 64
+"""The longest chain of inlined ops, free ones too. Code generation recurses along it."""
 _SMALL = 4
 """A source with this many times fewer elements than its reader costs nothing to read again."""
 
@@ -31,6 +33,8 @@ class Recipe:
     sources: dict[Tensor, Access] = field(default_factory=dict)
     cost: int = 0
     """The arithmetic ops behind one element."""
+    depth: int = 0
+    """The longest chain of ops behind one element."""
     is_cheap: bool = True
     run: int = 0
     """The length of the aligned runs of elements along which every source has a constant stride."""
@@ -123,6 +127,7 @@ class Inlining:
                 is_known = recipe.sources.get(source, composed) == composed
                 recipe.sources[source] = composed if is_known else None
             recipe.cost += inner.cost * op.reads
+            recipe.depth = max(recipe.depth, inner.depth + 1)
             recipe.is_cheap &= inner.is_cheap
             recipe.run = math.gcd(recipe.run, run, inner.run if access == 1 else 0)
             recipe.not_before = max(recipe.not_before, inner.not_before)
@@ -147,7 +152,8 @@ class Inlining:
         kinds = {self._kinds[node] for node in readers}
         if y in self._results or Kind.EXTERNAL in kinds or isinstance(y.op, Materialize):
             return True
-        if recipe.cost > _MOST_INLINED or self._keeps_more_alive(y, recipe):
+        is_too_long = recipe.cost > _MOST_INLINED or recipe.depth >= _DEEPEST
+        if is_too_long or self._keeps_more_alive(y, recipe):
             return True
         if not recipe.cost:
             return False
