@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from importlib.resources import files
 
-HEADERS = ("prelude.cuh", "halves.cuh", "scatter.cuh")
+HEADERS = ("prelude.cuh", "intrinsics.cuh", "scatter.cuh")
 
 
 @dataclass(frozen=True)

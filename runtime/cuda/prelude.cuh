@@ -1,5 +1,5 @@
 // The types and helpers that generated kernels use.
-#include "halves.cuh"
+#include "intrinsics.cuh"
 
 typedef signed char i8;
 typedef short i16;
@@ -19,10 +19,6 @@ typedef double f64;
 template <class T, int LANES, int ALIGNMENT = sizeof(T)> struct alignas(ALIGNMENT) Vector {
   T at[LANES];
 };
-
-template <class V> __device__ __forceinline__ V &vector_at(const void *address) {
-  return *(V *)__builtin_assume_aligned(address, alignof(V));
-}
 
 template <class T> __device__ __forceinline__ T clamp(T x, i64 last) {
   return x < 0 ? 0 : x > (T)last ? (T)last : x;

@@ -7,7 +7,6 @@
 #define __forceinline__ inline
 #define __shared__ static
 #define __launch_bounds__(...)
-#define __builtin_assume_aligned check_alignment
 
 struct Position { unsigned x; };
 extern Position threadIdx, blockIdx;
@@ -23,7 +22,6 @@ template <class T> T __shfl_xor_sync(unsigned, T value, int distance) {
 
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
-inline double __longlong_as_double(long long bits) { return __builtin_bit_cast(double, bits); }
 
 // A thread runs undisturbed from one barrier to the next.
 template <class T> void atomicAdd(T *place, T value) { *place += value; }

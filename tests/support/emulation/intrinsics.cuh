@@ -1,4 +1,8 @@
-// In place of the header of this name, whose conversions are PTX.
+// In place of the header of this name. The CPU would forgive a misaligned access, and has no PTX.
+template <class V> V &vector_at(const void *address) {
+  return *(V *)check_alignment(address, alignof(V));
+}
+
 struct f16 { _Float16 value; };
 struct bf16 { unsigned short bits; };
 

@@ -1,5 +1,9 @@
-// Conversions of the two half types, whose values are kept as bits. NVIDIA's own headers would take
-// longer to compile than most kernels.
+// What only a GPU compiles as it stands: wide accesses, and conversions of the two half types.
+// NVIDIA's own headers for those would take longer to compile than most kernels.
+
+template <class V> __device__ __forceinline__ V &vector_at(const void *address) {
+  return *(V *)address;
+}
 
 struct f16 { unsigned short bits; };
 struct bf16 { unsigned short bits; };
