@@ -33,9 +33,10 @@ def compile_cached(source: str, architecture: int) -> bytes:
     return cached("kernels", key, lambda: compile_source(source, architecture))
 
 
-def compile_source(source: str, architecture: int) -> bytes:
+def compile_source(source: str, architecture: int, *more_options: bytes) -> bytes:
     """Machine code for a GPU of this compute capability, such as 90."""
-    nvrtc, options = _bindings(), [f"--gpu-architecture=sm_{architecture}".encode(), *_OPTIONS]
+    nvrtc = _bindings()
+    options = [f"--gpu-architecture=sm_{architecture}".encode(), *_OPTIONS, *more_options]
     headers = [header(name).encode() for name in HEADERS], [name.encode() for name in HEADERS]
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernels.cu", len(HEADERS), *headers)
     try:

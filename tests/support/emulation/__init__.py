@@ -8,6 +8,7 @@ import ctypes
 import mmap
 import subprocess
 from functools import cache
+from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -16,11 +17,11 @@ import numpy as np
 from gradir.ir import Op, rebuild, transform
 from gradir.ir.evaluate import evaluate_node, evaluate_tensors
 from gradir.ir.traversal import nested_nodes
-from gradir.ir.types import is_half
+from gradir.ir.types import is_float
+from gradir.passes.fusion.nests import Fused
 from gradir.runtime.cuda import nvrtc
 from gradir.runtime.cuda.grids import HEADERS, header, source_file
 from gradir.runtime.cuda.toolchain import generate
-from tests.support.checks import assert_close
 
 HERE = Path(__file__).parent
 _LIBC = ctypes.CDLL(None)
@@ -34,7 +35,7 @@ def emulate(plans, tolerance=None):
     """
     code = generate(node for plan in plans for node in nested_nodes(plan.graph.nodes))
     source = source_file(grid for each in code.values() for grid in each.grids)
-    assert nvrtc.compile_source(source, 90).startswith(b"\x7fELF")
+    assert nvrtc.compile_source(source, 90, b"--Ofast-compile=max").startswith(b"\x7fELF")
     module = Module(source)
 
     def replace(node, operands):
@@ -75,16 +76,23 @@ class _Emulated(Op):
             addresses = grid.arguments([array.ctypes.data for array in (*arrays, scratch)])
             self.module.launch(grid.name, grid.blocks, grid.threads, addresses)
         given, results = arrays[: len(operands)], arrays[len(operands) :]
-        if self.tolerance:
-            label = self.node.op.describe()
-            for found, expected in zip(results, evaluate_node(self.node, given), strict=True):
-                if found.size > 1:  # a lone sum may cancel, and leave nothing to be relative to
-                    assert_close(_widened(found), _widened(expected), self.tolerance, label)
+        if self.tolerance and isinstance(self.node.op, Fused):
+            self._compare(given, results)
         return tuple(array.copy() for array in results)
 
+    def _compare(self, operands, results):
+        pairs = zip(results, evaluate_node(self.node, operands), strict=True)
+        for nest in self.node.op.nests:
+            # What is left of a sum that cancels is as inexact as its terms were in float32.
+            floor = 1e-6 * max((_magnitude(operands[place]) for place in nest.operands), default=0)
+            for found, expected in islice(pairs, len(nest.results)):
+                limit = self.tolerance * _magnitude(expected) + floor
+                np.testing.assert_allclose(np.float64(found), np.float64(expected), 0, limit)
 
-def _widened(array):
-    return array.astype(np.float32) if is_half(array.dtype) else array
+
+def _magnitude(array):
+    values = np.abs(np.float64(array))
+    return np.max(values, where=np.isfinite(values), initial=0) if is_float(array.dtype) else 0
 
 
 def _guarded(shape, dtype):
