@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 from itertools import islice
 from typing import Any
 
@@ -47,7 +47,7 @@ class ExecutionPlan:
         self.graph.execute_plan_at_index(dict(enumerate(tensors, 1)), scratch, self.index, handle)
 
 
-@cache
+@lru_cache(maxsize=1024)
 def choose_plan(problem: Problem, device: Device, options: CudaOptions) -> ExecutionPlan:
     """The fastest deterministic plan, or cuDNN's first guess if the search is not exhaustive."""
     graph, name = _graph_with_plans(problem, device, options), None

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import ctypes
+import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import cache
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache, partial
 from typing import Any
 
 from gradir.extras import require_extra
@@ -38,6 +39,7 @@ class Device:
         major, minor = (self._attribute(f"COMPUTE_CAPABILITY_{n}") for n in ("MAJOR", "MINOR"))
         self.architecture = 10 * major + minor
         self.driver_version: int = call("cuDriverGetVersion")
+        self.unused_modules: list[Any] = []
 
     @contextmanager
     def memory(self, size: int, fill: int = 0) -> Iterator[int]:
@@ -90,17 +92,23 @@ def device(index: int) -> Device:
 
 
 class Module:
-    """Compiled kernels on the current GPU. They stay loaded, as a CUDA graph may refer to them."""
+    """Compiled kernels on a GPU, which stay loaded while any of their launches is alive."""
 
-    def __init__(self, binary: bytes) -> None:
+    def __init__(self, device: Device, binary: bytes) -> None:
+        # A finalizer may run during a capture, so unloading waits for the next load.
+        while device.unused_modules:
+            with suppress(IndexError):  # another thread took the last one
+                call("cuModuleUnload", device.unused_modules.pop())
         self._handle = call("cuModuleLoadData", binary)
+        weakref.finalize(self, device.unused_modules.append, self._handle)
 
     def kernel(self, name: str, blocks: int, threads: int) -> Launch:
         """The launch of a kernel whose parameters are all pointers."""
         function = call("cuModuleGetFunction", self._handle, name.encode())
+        return partial(self._launch, function, blocks, threads)
 
-        def launch(addresses: Sequence[int], stream: int) -> None:
-            parameters = tuple(addresses), (ctypes.c_void_p,) * len(addresses)
-            call("cuLaunchKernel", function, blocks, 1, 1, threads, 1, 1, 0, stream, parameters, 0)
-
-        return launch
+    def _launch(
+        self, function: Any, blocks: int, threads: int, addresses: Sequence[int], stream: int
+    ) -> None:
+        parameters = tuple(addresses), (ctypes.c_void_p,) * len(addresses)
+        call("cuLaunchKernel", function, blocks, 1, 1, threads, 1, 1, 0, stream, parameters, 0)

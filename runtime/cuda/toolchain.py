@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 
 from gradir.extras import MissingExtraError
 from gradir.ir import Node, Target
@@ -16,7 +15,7 @@ from gradir.runtime.cores import allowed_cores
 from gradir.runtime.cuda import nvrtc
 from gradir.runtime.cuda.cudnn_graphs import Problem, frontend
 from gradir.runtime.cuda.cudnn_plans import choose_plan
-from gradir.runtime.cuda.driver import Device, Module, device
+from gradir.runtime.cuda.driver import Module, device
 from gradir.runtime.cuda.fused import Rendered, fused_code
 from gradir.runtime.cuda.grids import Grid, NodeCode, source_file
 from gradir.runtime.cuda.scatter import scatter_code
@@ -61,11 +60,9 @@ class CudaToolchain:
                     entries[node] = Entry(
                         node, launch=plan.launch, scratch_bytes=plan.scratch_bytes
                     )
-        modules = {
-            grid.name: _load(gpu, binary.result())
-            for file, binary in zip(files, binaries, strict=True)
-            for grid in file
-        }
+        modules: dict[str, Module] = {}
+        for file, binary in zip(files, binaries, strict=True):
+            modules |= dict.fromkeys((grid.name for grid in file), Module(gpu, binary.result()))
         for node, each in code.items():
             launch = _in_turn(each.grids, modules)
             entries[node] = Entry(node, launch=launch, scratch_bytes=each.scratch_bytes)
@@ -93,11 +90,6 @@ def _in_files(grids: Iterable[Grid]) -> Iterator[list[Grid]]:
             file = []
     if file:
         yield file
-
-
-@cache
-def _load(gpu: Device, binary: bytes) -> Module:
-    return Module(binary)
 
 
 def _in_turn(grids: Sequence[Grid], modules: Mapping[str, Module]) -> Launch:

@@ -4,6 +4,7 @@ import numpy as np
 
 import gradir as gr
 from gradir import models, nn, optim
+from gradir.ir.binding import size_names
 from gradir.ops.convolution import Conv
 from gradir.ops.gather import ScatterAdd
 from gradir.ops.products import MatMul
@@ -97,7 +98,8 @@ def table_rows(dtype):
 
 def row_case(row, dtype):
     graph = value_graph(row) if dtype == "float32" else computed_in(dtype, row)
-    return graph.with_sizes(SIZES[1]), row.feeds("float32", SIZES[1], np.random.default_rng(0))
+    sizes = {name: SIZES[1][name] for name in size_names(graph.inputs)}
+    return graph.with_sizes(sizes), row.feeds("float32", SIZES[1], np.random.default_rng(0))
 
 
 def run_portable(graph, feeds):

@@ -27,7 +27,7 @@ class EmulatedToolchain:
         self._gpu = gpu
         device = SimpleNamespace(architecture=90)
         patch.setattr(nvrtc, "compile_cached", lambda source, architecture: source)
-        patch.setattr(toolchain, "_load", self._load)
+        patch.setattr(toolchain, "Module", self._load)
         patch.setattr(toolchain, "choose_plan", self._choose_plan)
         patch.setattr(toolchain.CudaToolchain, "versions", lambda _: ("emulated",))
         for module in (toolchain, self_test):
