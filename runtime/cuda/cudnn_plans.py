@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -61,18 +62,27 @@ def choose_plan(problem: Problem, device: Device, options: CudaOptions) -> Execu
 def _fastest(problem: Problem, device: Device, graph: Any) -> str:
     plans = _first_plans(problem, _build_plans(device, graph), _MOST_TIMED)
     seconds = time_plans(problem, plans) if len(plans) > 1 else [0.0]
+    if min(seconds) == math.inf:
+        raise ToolchainError(f"none of cuDNN's plans for the {problem} runs")
     return plans[seconds.index(min(seconds))].name
 
 
 def time_plans(problem: Problem, plans: Sequence[ExecutionPlan]) -> list[float]:
-    """Each plan's seconds."""
+    """Each plan's seconds. One that builds but does not run takes forever."""
     device = plans[0].device
     sizes = [int(type.size) * type.dtype.itemsize for type in problem.types]
     sizes.append(max(plan.scratch_bytes for plan in plans))
     with ExitStack() as buffers:
         addresses = [buffers.enter_context(device.memory(n, _SMALL_NUMBERS)) for n in sizes]
         buffers.callback(frontend().set_stream, _handle(device), 0)  # the timer's will be gone
-        return [device.time(plan.launch, addresses) for plan in plans]
+        return [_seconds(plan, addresses) for plan in plans]
+
+
+def _seconds(plan: ExecutionPlan, addresses: Sequence[int]) -> float:
+    try:
+        return plan.device.time(plan.launch, addresses)
+    except (frontend().cudnnGraphNotSupportedError, RuntimeError):
+        return math.inf
 
 
 def _graph_with_plans(problem: Problem, device: Device, options: CudaOptions) -> Any:
