@@ -74,3 +74,18 @@ def test_elu_and_selu_at_infinity(kernels):
     assert_close(found["delu"], [0.0, 1, 1])
     assert_close(found["selu"], [-alpha * scale, 0, np.inf])
     assert_close(found["dselu"], [0, scale, scale])
+
+
+def test_what_pytorch_records_as_coming_from_no_parameter_is_not_trained(tmp_path):
+    text = """g (float[n, 2] x) => (float[n, 2] y) {
+        a = Mul(x, val_1)  b = Mul(a, val_2)  c = Mul(b, table)  y = Mul(c, scale) }"""
+    model = make_model(text, **dict.fromkeys(["val_1", "val_2", "table", "scale"], (2.0, 3.0)))
+    signature = "p_s: PARAMETER target='scale'\nb_t: BUFFER target='table' persistent=True"
+    model.graph.metadata_props.add(
+        key="pkg.torch.export.ExportedProgram.graph_signature", value=signature
+    )
+    for name, sources in {"val_1": "['scale', 'val_0']", "val_2": "['table']"}.items():
+        entries = model.graph.value_info.add(name=name).metadata_props
+        entries.add(key="pkg.onnxscript.optimizer.folded_from", value=sources)
+    onnx.save(model, tmp_path / "model.onnx")
+    assert list(gr.load(tmp_path / "model.onnx").parameters) == ["val_1", "scale"]

@@ -117,7 +117,7 @@ def errors(found, expected):
     }
 
 
-def require_faithful(path, cases):
+def skip_if_unfaithful(path, cases):
     """Where the exporter is wrong, onnxruntime's values are all that gradir is held to."""
     for x, y in cases:
         try:
@@ -150,9 +150,12 @@ def test_values_gradients_and_training_match(seed, dynamo, cache):
     path = export(seed, dynamo, cache.mkdir("torch_programs"))
     if not path.stat().st_size:
         pytest.skip("the exporter refuses the program")
-    require_faithful(path, [(probe, expected["y"]), (batches[0], expected["step 0"])])
 
     kernels = "generated" if seed % 8 == dynamo else "portable"
-    found = errors(in_gradir(path, kernels, probe, batches), expected)
-    wrong = {name: f"{error:.2g}" for name, error in found.items() if not error < TOLERANCE}
-    assert not wrong, f"{program} with {kernels} kernels"
+    try:
+        found = errors(in_gradir(path, kernels, probe, batches), expected)
+        wrong = {name: f"{error:.2g}" for name, error in found.items() if not error < TOLERANCE}
+        assert not wrong, f"{program} with {kernels} kernels"
+    except (AssertionError, gr.GradirError):
+        skip_if_unfaithful(path, [(probe, expected["y"]), (batches[0], expected["step 0"])])
+        raise

@@ -29,7 +29,7 @@ from gradir.onnx.importer import interface, structure
 from gradir.onnx.importer.functions import opsets_of
 from gradir.onnx.importer.origins import Origins
 from gradir.onnx.importer.walker import Frame, Source
-from gradir.onnx.importer.weights import Kind, classify
+from gradir.onnx.importer.weights import Kind, classify, unlearned_in_pytorch
 from gradir.onnx.reading import read_array
 from gradir.ops.effects import assign
 from gradir.ops.elementwise import Identity
@@ -103,6 +103,9 @@ class _ModelImport:
         if self.declared is None:
             readers = [node for node in self.nodes if not arrays.keys() >= set(node.output)]
             kinds = classify(arrays, initializers, readers)
+            for name in unlearned_in_pytorch(self.model.graph):
+                if kinds.get(name) is Kind.PARAMETER:
+                    kinds[name] = Kind.CONSTANT
         else:
             kinds = self.declared
             self.changing = [name for name in given if name in kinds]

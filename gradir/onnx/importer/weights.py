@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from enum import Enum, auto
 
 import numpy as np
-from onnx import NodeProto
+from onnx import GraphProto, NodeProto
 
 from gradir.ir import Array
 from gradir.ir.types import is_float
@@ -70,6 +70,8 @@ _ON_SIZES = {
 _WEIGHT_NAME = re.compile(r"(weight|bias|kernel|gamma|beta)(:0)?$")
 _STATISTIC_NAME = re.compile(r"(running|moving)_(mean|var)")
 _MASKED_OUT = -1e4
+_SIGNATURE_KEY = "pkg.torch.export.ExportedProgram.graph_signature"
+_FOLDED_KEY = "pkg.onnxscript.optimizer.folded_from"
 
 
 def classify(
@@ -80,6 +82,24 @@ def classify(
     return {
         name: _kind(name, array, uses[name], name in declared) for name, array in arrays.items()
     }
+
+
+def unlearned_in_pytorch(graph: GraphProto) -> set[str]:
+    """The initializers that PyTorch's newer exporter records as not coming from any parameter.
+
+    They are buffers, and the tables that it folds, such as a group norm's ones and zeros.
+    """
+    signature = next((e.value for e in graph.metadata_props if e.key == _SIGNATURE_KEY), None)
+    if signature is None:
+        return set()
+    learned = set(re.findall(r": PARAMETER target='([^']*)'", signature))
+    unlearned = set(re.findall(r": (?:BUFFER|CONSTANT_TENSOR) target='([^']*)'", signature))
+    for info in graph.value_info:
+        for entry in info.metadata_props:
+            sources = re.findall(r"'([^']*)'", entry.value) if entry.key == _FOLDED_KEY else []
+            if sources and not any(s in learned or _WEIGHT_NAME.search(s) for s in sources):
+                unlearned.add(info.name)
+    return unlearned - learned
 
 
 def _kind(name: str, array: Array, uses: set[_Use], is_initializer: bool) -> Kind:
