@@ -142,7 +142,12 @@ class Renderer:
         return self.names[kind, text]
 
     def index(self, index: Index) -> str:
-        terms = [self._atom(a) + (f" * {n}" if n != 1 else "") for a, n in index.terms.items()]
+        # A lane's number is a literal, and C would multiply two literals in 32 bits.
+        suffix = "ll" if index.high - index.low + abs(index.constant) >= 2**31 else ""
+        terms = [
+            self._atom(atom) + (f" * {n}{suffix}" if n != 1 or suffix else "")
+            for atom, n in index.terms.items()
+        ]
         return " + ".join([*terms, str(index.constant)] if index.constant or not terms else terms)
 
     def per_lane(self, text: str, lanes: int) -> str:

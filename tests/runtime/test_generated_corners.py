@@ -1,9 +1,18 @@
 """Graphs at the edges of fusion, through generated kernels and against NumPy."""
 
+from ctypes import c_int64, c_void_p
+
+import numpy as np
 import pytest
 
 import gradir as gr
-from gradir.ir import evaluate
+from gradir.ir import INT64, Index, evaluate
+from gradir.ir.indices import Lane
+from gradir.ir.scalars import index_value
+from gradir.runtime.codegen.loops import Buffer, Builder
+from gradir.runtime.compiler import Compiler
+from gradir.runtime.cpu import toolchain
+from gradir.runtime.cpu.renderer import NAME, render
 from tests.support.checks import assert_all_close
 from tests.support.generated import compiled, exact_arrays, normal_feeds
 
@@ -19,7 +28,7 @@ def check(outputs, tolerance=1e-5):
 @pytest.mark.parametrize(
     ("link", "dtype", "tolerance"),
     [
-        (lambda x: 1 - x, "float16", 0),
+        (lambda x: 1 - abs(x), "float16", 0),
         (lambda x: gr.tanh(x.T[::-1]), "float32", 1e-5),
         (lambda x: x.T.reshape(6, 10), "float32", 1e-5),
     ],
@@ -32,8 +41,19 @@ def test_a_long_chain_compiles(link, dtype, tolerance):
     check({"columns": x.astype("float32").max(0), "elements": -x}, tolerance)
 
 
-def test_a_late_reader_of_two_merged_reductions():
+@pytest.mark.parametrize("read", range(2))
+def test_a_late_reader_of_two_merged_reductions(read):
     x, y, shift = gr.input("x", (5, 40)), gr.input("y", (5, 40)), gr.input("shift", (5, 1))
     a, b = (x + shift).sum(1, keepdims=True), (y * shift).max(1, keepdims=True)
-    late = gr.cumsum(a * b, 0) + shift
-    check({"a": a + late, "b": b * late})
+    check({"late": (a, b)[read] * gr.cumsum(a * b, 0) + shift})
+
+
+def test_offsets_of_lanes_are_wider_than_32_bits():
+    """As in the transposition of a tensor that is too large for a test."""
+    compiler, found = Compiler.from_environment(), np.zeros(4, INT64)
+    vectors, code, lane = toolchain.vectors_of(compiler), Builder(1), Index.of(Lane(4))
+    code.store(Buffer(INT64, 4), lane, index_value(lane * 2**30 + 2**30))
+    text = toolchain._prelude(vectors) + render(code.function, vectors.lanes).text
+    library = compiler.load(text)
+    library.symbols[NAME]((c_void_p * 1)(found.ctypes.data), None, c_int64(0))
+    assert found.tolist() == [2**30, 2**31, 3 * 2**30, 2**32]
