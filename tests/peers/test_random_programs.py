@@ -6,9 +6,12 @@ where PyTorch cannot serve as the reference, and the reason says why.
 
 import hashlib
 import inspect
+import math
 import os
+from collections import Counter
 
 import numpy as np
+import onnx
 import pytest
 import torch
 
@@ -21,6 +24,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 SEEDS = range(*map(int, os.environ.get("GRADIR_SEEDS", "0:24").split(":")))
 TOLERANCE, LEARNING_RATE = 1e-3, 0.05
+TRAINED = {"step 1", "step 2", "step 3", "change"}
 AXES = {0: "n", 2: "h", 3: "w"}
 EXPORTED_SIZES = {"n": 2, "h": 12, "w": 14}
 OTHER_SIZES = {"n": [1, 3, 4], "h": [9, 10, 11, 13, 15, 16], "w": [9, 10, 11, 13, 15, 16]}
@@ -117,6 +121,11 @@ def errors(found, expected):
     }
 
 
+def has_every_weight(path, program):
+    stored = Counter(math.prod(tensor.dims) for tensor in onnx.load(path).graph.initializer)
+    return Counter(weight.numel() for weight in program.parameters()) <= stored
+
+
 def skip_if_unfaithful(path, cases):
     """Where the exporter is wrong, onnxruntime's values are all that gradir is held to."""
     for x, y in cases:
@@ -126,8 +135,9 @@ def skip_if_unfaithful(path, cases):
             pytest.skip("onnxruntime cannot run the file at other sizes")
         limit = np.abs(y).max() * TOLERANCE / 10
         if found.shape != y.shape or not np.abs(found - y).max() < limit:
-            session = gr.compile(gr.load(path), device="cpu", threads=1)
-            assert_close(session.run({"x": x})["y"], found, TOLERANCE)
+            if np.isfinite(found).all():  # or else a written-out function overflowed there
+                session = gr.compile(gr.load(path), device="cpu", threads=1)
+                assert_close(session.run({"x": x})["y"], found, TOLERANCE)
             pytest.skip("the file does not compute the program at other sizes")
 
 
@@ -155,6 +165,8 @@ def test_values_gradients_and_training_match(seed, dynamo, cache):
     try:
         found = errors(in_gradir(path, kernels, probe, batches), expected)
         wrong = {name: f"{error:.2g}" for name, error in found.items() if not error < TOLERANCE}
+        if wrong and wrong.keys() <= TRAINED and not has_every_weight(path, program):
+            pytest.skip("the exporter folded a weight into a table, which trains differently")
         assert not wrong, f"{program} with {kernels} kernels"
     except (AssertionError, gr.GradirError):
         skip_if_unfaithful(path, [(probe, expected["y"]), (batches[0], expected["step 0"])])
