@@ -89,3 +89,11 @@ def test_what_pytorch_records_as_coming_from_no_parameter_is_not_trained(tmp_pat
         entries.add(key="pkg.onnxscript.optimizer.folded_from", value=sources)
     onnx.save(model, tmp_path / "model.onnx")
     assert list(gr.load(tmp_path / "model.onnx").parameters) == ["val_1", "scale"]
+
+
+def test_a_size_divided_by_a_negative_number_stays_a_size(tmp_path):
+    text = """g (float[t] x) => (float[?] y) {
+        n = Shape(x)  m = Neg(n)  half = Div(m, divisor)  y = Slice(x, zero, half) }"""
+    graph = load(tmp_path, text, divisor=[-2], zero=[0])
+    dx = gr.gradients(graph.outputs["y"], graph.inputs["x"])
+    assert gr.compile(gr.Graph({"dx": dx})).run({"x": np.ones(5)})["dx"].tolist() == [1, 1, 0, 0, 0]

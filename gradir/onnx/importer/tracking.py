@@ -14,7 +14,14 @@ import numpy as np
 
 from gradir import ops
 from gradir.ir import Array, Constant, Dim, GraphError, Node, Symbolic, Tensor, upstream
-from gradir.ir.dims import EXACT_DENOMINATOR, max_dim, min_dim, never_negative, scale_dim
+from gradir.ir.dims import (
+    EXACT_DENOMINATOR,
+    is_negative,
+    max_dim,
+    min_dim,
+    never_negative,
+    scale_dim,
+)
 from gradir.ir.evaluate import evaluate_node
 from gradir.ir.types import is_float, is_half
 from gradir.onnx import limits
@@ -189,6 +196,7 @@ def _bounded(value: Dim | Ratio | Rounded) -> Dim | Ratio | Rounded:
 
 def _divide(a: Dim, b: Dim) -> Dim:
     """Towards 0, as ONNX divides integers."""
+    a, b = (-a, -b) if is_negative(b) else (a, b)
     return a // b if a % b == 0 else Ratio(a, _positive(b)).truncated()
 
 
