@@ -6,8 +6,10 @@ import math
 
 from gradir.ir import Graph, Tensor, rewrite, rewrites
 from gradir.ops.gather import ScatterAdd, TakeAlongAxis
+from gradir.ops.kernel import Materialize
 from gradir.ops.pooling import ArgMaxPool, AveragePool, MaxPool, Pool
 from gradir.ops.shape import Reshape
+from gradir.ops.slicing import replace_at
 from gradir.ops.statistics import widened
 from gradir.ops.stencils import WindowArgMax, WindowMax, WindowScatter, WindowSum, WindowTake
 from gradir.ops.window import PLANE_PADS, Window
@@ -28,11 +30,25 @@ def _lower_pool(tensor: Tensor) -> Tensor | None:
     is_global = op.window.kernel == x.shape[2:] and set(op.window.pads) == {(0, 0)}
     if is_global and isinstance(op, AveragePool):
         return x.mean(range(2, x.ndim), keepdims=True)
-    if not (window := _stencil_window(tensor)):
-        return None
     if isinstance(op, MaxPool):
-        return WindowMax(window)(x)
-    return (WindowSum(window)(widened(x)) / math.prod(window.kernel)).astype(x.dtype)
+        window = _stencil_window(tensor)
+        return WindowMax(window)(x) if window else None
+    if not has_fixed_shapes(tensor.node) or max(op.window.kernel) > _MOST_TAPS:
+        return None
+    total = _window_sums(widened(x), _over_all_axes(op.window))
+    return (total / math.prod(op.window.kernel)).astype(x.dtype)
+
+
+def _window_sums(x: Tensor, window: Window) -> Tensor:
+    """A large window is summed along one axis at a time."""
+    if math.prod(window.kernel) <= _MOST_TAPS:
+        return WindowSum(window)(x)
+    axes = list(zip(window.kernel, window.strides, window.dilations, window.pads, strict=True))
+    idle = 1, 1, 1, (0, 0)
+    for number, axis in enumerate(i for i, along in enumerate(axes) if along != idle):
+        along = replace_at([idle] * len(axes), axis, axes[axis])
+        x = WindowSum(Window(*zip(*along, strict=True)))(Materialize()(x) if number else x)
+    return x
 
 
 @rewrites(ScatterAdd, TakeAlongAxis)
@@ -56,5 +72,10 @@ def _stencil_window(pooled: Tensor) -> Window | None:
     window = pooled.op.window
     if not has_fixed_shapes(pooled.node) or math.prod(window.kernel) > _MOST_TAPS:
         return None
+    return _over_all_axes(window)
+
+
+def _over_all_axes(window: Window) -> Window:
+    """A pool's window, with entries for the batch and the channels too."""
     kernel, strides, rates = ((1, 1, *n) for n in (window.kernel, window.strides, window.dilations))
     return Window(kernel, strides, rates, PLANE_PADS + window.pads)

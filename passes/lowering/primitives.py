@@ -9,6 +9,7 @@ from gradir.ir import FLOAT64, Composite, Graph, Node, Rule, Tensor, Trait, rewr
 from gradir.ops.activation import AlongAxis, Softmax
 from gradir.ops.batch_norm import BatchNorm
 from gradir.ops.kernel import Kernel
+from gradir.ops.pooling import Pool
 from gradir.ops.reduction import Reduction
 from gradir.ops.slicing import Slice
 from gradir.ops.statistics import widened
@@ -24,11 +25,11 @@ def lower_to_primitives(graph: Graph, batch_norm: Rule) -> Graph:
 
 
 def _is_expanded(node: Node) -> bool:
+    """A pool that is still here has too many taps to unroll."""
     op = node.op
-    is_kept = (
-        isinstance(op, Kernel) or not isinstance(op, Composite) or Trait.CONTRACTS in op.traits
-    )
-    return not is_kept and has_fixed_shapes(node) and not is_fusible(node)
+    if not isinstance(op, Composite) or isinstance(op, Kernel | Pool):
+        return False
+    return Trait.CONTRACTS not in op.traits and has_fixed_shapes(node) and not is_fusible(node)
 
 
 @rewrites(BatchNorm)

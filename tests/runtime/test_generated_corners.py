@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import gradir as gr
+from gradir import nn
 from gradir.ir import INT64, Index, evaluate
 from gradir.ir.indices import Lane
 from gradir.ir.scalars import index_value
@@ -46,6 +47,15 @@ def test_a_late_reader_of_two_merged_reductions(read):
     x, y, shift = gr.input("x", (5, 40)), gr.input("y", (5, 40)), gr.input("shift", (5, 1))
     a, b = (x + shift).sum(1, keepdims=True), (y * shift).max(1, keepdims=True)
     check({"late": (a, b)[read] * gr.cumsum(a * b, 0) + shift})
+
+
+@pytest.mark.parametrize(("window", "stride"), [((9, 11), 1), ((10, 20), (10, 7)), ((2, 70), 1)])
+def test_a_large_average_pool_is_not_unrolled(window, stride):
+    x = gr.input("x", (2, 21, 75, 5))
+    y = nn.avg_pool(x, window, stride, "SAME")
+    outputs = {"y": y, "dx": gr.gradients(y, x, gr.input("g", y.shape))}
+    check(outputs)
+    assert "Slice*" not in str(gr.plan(gr.Graph(outputs), device="cpu", kernels="generated"))
 
 
 def test_offsets_of_lanes_are_wider_than_32_bits():
