@@ -7,6 +7,7 @@ import pytest
 
 import gradir as gr
 from gradir.ops.gather import ScatterAdd
+from gradir.runtime.cuda import schedules
 from tests.support.cuda_cases import (
     FLOATS,
     LIBRARY_ROWS,
@@ -39,7 +40,9 @@ def assert_rows_agree(rows, dtype):
 
 
 @each_float
-def test_every_op_gives_the_portable_values(dtype):
+def test_every_op_gives_the_portable_values(dtype, monkeypatch):
+    if dtype == "float32":  # the rows are small, and would never get vectors
+        monkeypatch.setattr(schedules, "LEAST_VECTORIZED", 0)
     assert_rows_agree(table_rows(dtype), dtype)
 
 
@@ -59,6 +62,20 @@ def test_a_model_trains_as_with_portable_kernels(name, dtype):
     step, feeds = model_case(name, dtype)
     (run,) = emulated(step, tolerance=None if dtype == "float32" else FLOATS[dtype] / 4)
     assert_trains_as_portable(run(feeds), name, dtype)
+
+
+@pytest.mark.parametrize("memory", ["checkpoint", "reversible"])
+def test_a_memory_mode_trains_as_with_portable_kernels(memory):
+    step, feeds = model_case("revnet", "float32", memory)
+    (run,) = emulated(step)
+    assert_trains_as_portable(run(feeds), "revnet", "float32")
+
+
+def test_a_large_mean_does_not_cancel_the_variance():
+    x = np.float32(np.random.default_rng(0).normal(1000, 1, (8, 20, 20, 8)))
+    y = gr.nn.BatchNorm("norm", 8, epsilon=1e-9)(gr.input("x", x.shape), training=True)
+    (run,) = emulated(gr.Graph({"y": y}))
+    np.testing.assert_allclose(run({"x": x})["y"].std((0, 1, 2), np.float64), 1, rtol=1e-5)
 
 
 def test_scatter_add_is_exact_at_any_magnitude_and_keeps_what_is_not_finite():
