@@ -17,7 +17,7 @@ from typing import Self
 import numpy as np
 
 from gradir.ir import Composite, Indices, Operand, Scalar, Shape, Tensor, TensorType, Trait, product
-from gradir.ir.indices import ravel
+from gradir.ir.indices import Index, ravel
 from gradir.ir.scalars import all_of, greater_of, index_value, literal, select, within
 from gradir.ops.arithmetic import maximum
 from gradir.ops.creation import arange, constant
@@ -157,11 +157,7 @@ class WindowScatter(Stencil):
         return ScatterAdd(0, size)(values.reshape(-1), offsets.reshape(-1)).reshape(self.shape)
 
     def element(self, index: Indices, values: Operand, taps: Operand) -> Scalar:
-        from_axes = []
-        window = self.window
-        for axis, (i, stride) in enumerate(zip(index, window.strides, strict=True)):
-            last, phase = divmod(i + int(window.pads[axis][0]), stride)
-            from_axes.append([(last - n, phase + n * stride) for n in range(self._overlaps[axis])])
+        window, from_axes = self.window, map(self._covering, range(len(index)), index)
         terms = []
         for choice in itertools.product(*from_axes):
             place, tap = zip(*choice, strict=True)
@@ -171,7 +167,19 @@ class WindowScatter(Stencil):
         total: Scalar = reduce(add, terms)
         return total
 
+    def _covering(self, axis: int, cell: Index) -> list[tuple[Index, Index]]:
+        """Each window that may cover a cell, with the tap there: one out of range if none is."""
+        window, count = self.window, self._overlaps[axis]
+        stride, rate = window.strides[axis], window.dilations[axis]
+        padded = cell + int(window.pads[axis][0])
+        if rate == 1:
+            last, phase = divmod(padded, stride)
+            return [(last - n, phase + n * stride) for n in range(count)]
+        starts = (divmod(padded - tap * rate, stride) for tap in range(count))
+        return [(place, rest * count + tap) for tap, (place, rest) in enumerate(starts)]
+
     @property
     def _overlaps(self) -> list[int]:
-        """How many windows may cover one cell, along each axis. They must not be dilated."""
-        return [-(-k // s) for k, s in zip(self.window.kernel, self.window.strides, strict=True)]
+        """How many windows may cover one cell, along each axis."""
+        axes = zip(self.window.kernel, self.window.strides, self.window.dilations, strict=True)
+        return [-(-kernel // stride) if rate == 1 else kernel for kernel, stride, rate in axes]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from gradir.ir import Graph, Tensor, rewrite, rewrites
+from gradir.ops.creation import arange
 from gradir.ops.gather import ScatterAdd, TakeAlongAxis
 from gradir.ops.kernel import Materialize
 from gradir.ops.pooling import ArgMaxPool, AveragePool, MaxPool, Pool
@@ -20,7 +21,8 @@ _MOST_TAPS = 64
 
 
 def lower_pools(graph: Graph) -> Graph:
-    return rewrite(graph, [_lower_pool, _lower_by_argmax])
+    # The readers of flat indices come first, as most can do without them.
+    return rewrite(rewrite(graph, [_lower_pool, _lower_by_argmax]), [_lower_argmax])
 
 
 @rewrites(MaxPool, AveragePool)
@@ -57,7 +59,7 @@ def _lower_by_argmax(tensor: Tensor) -> Tensor | None:
     match tensor.inputs:
         case [values, Tensor(Reshape([_]), [Tensor(ArgMaxPool(), [x]) as indices])]:
             window = _stencil_window(indices)
-            if not window or window.is_dilated:
+            if not window:
                 return None
             taps = WindowArgMax(window)(x)
             if isinstance(tensor.op, ScatterAdd) and tensor.size == x.size:
@@ -65,6 +67,15 @@ def _lower_by_argmax(tensor: Tensor) -> Tensor | None:
             if isinstance(tensor.op, TakeAlongAxis) and values.size == x.size:
                 return WindowTake(window)(values.reshape(x.shape), taps).reshape(-1)
     return None
+
+
+@rewrites(ArgMaxPool)
+def _lower_argmax(tensor: Tensor) -> Tensor | None:
+    """onnxruntime's would pass over a NaN that the generated maximum takes."""
+    (x,), window = tensor.inputs, _stencil_window(tensor)
+    if not window:
+        return None
+    return WindowTake(window)(arange(x.size).reshape(x.shape), WindowArgMax(window)(x))
 
 
 def _stencil_window(pooled: Tensor) -> Window | None:

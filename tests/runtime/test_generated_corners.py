@@ -10,6 +10,8 @@ from gradir import nn
 from gradir.ir import INT64, Index, evaluate
 from gradir.ir.indices import Lane
 from gradir.ir.scalars import index_value
+from gradir.ops.pooling import MaxPool
+from gradir.ops.window import Window
 from gradir.runtime.codegen.loops import Buffer, Builder
 from gradir.runtime.compiler import Compiler
 from gradir.runtime.cpu import toolchain
@@ -56,6 +58,14 @@ def test_a_large_average_pool_is_not_unrolled(window, stride):
     outputs = {"y": y, "dx": gr.gradients(y, x, gr.input("g", y.shape))}
     check(outputs)
     assert "Slice*" not in str(gr.plan(gr.Graph(outputs), device="cpu", kernels="generated"))
+
+
+def test_the_gradients_of_dilated_max_pools():
+    x, outputs = gr.input("x", (2, 3, 14, 19)), {}
+    for strides, rates in [((1, 1), (2, 3)), ((2, 3), (2, 2)), ((4, 2), (3, 1))]:
+        y = MaxPool(Window((3, 2), strides, rates, ((1, 2), (0, 1))))(x)
+        outputs[f"{strides}"] = gr.gradients(gr.sin(y).sum(), x)
+    check(outputs)
 
 
 def test_offsets_of_lanes_are_wider_than_32_bits():

@@ -14,7 +14,7 @@ __all__ = ["exact_arrays"]
 
 EMPTY = {**SIZES[1], "n": 0}
 LOOSE_WITH_NAN = {
-    *("max", "min", "max_pool tiled", "max_pool overlapping", "max_pool dilated"),
+    *("max", "min", "max_pool tiled", "max_pool overlapping", "max_pool dilated", "max_unpool"),
     *("relu primitive", "leaky_relu", "step"),
 }
 """onnxruntime's maxima drop a NaN in some places, and its steps make one. NumPy decides there."""
