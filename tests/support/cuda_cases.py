@@ -140,7 +140,7 @@ MODELS = {
     "ssd": _images(
         lambda: models.SSD300(classes=3, width=2, size=32, box_sizes=(10, 18, 26, 34)), 2, 32, 32, 3
     ),
-    "dilated": _images(lambda: models.DenseDilatedStack(channels=8, rates=[1, 4]), 2, 9, 10, 8),
+    "dilated": _images(lambda: models.DenseDilatedStack(channels=24, rates=[1, 4]), 2, 9, 10, 24),
     "deeplab": _images(
         lambda: models.DeepLabV3(depth=18, width=2, rates=[2], classes=3), 4, 33, 33, 3
     ),
