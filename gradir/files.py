@@ -66,7 +66,7 @@ def require_writable(path: Path) -> None:
 def sole_writer(path: Path) -> Iterator[None]:
     """Refuse other writers of `path` that ask too, and delete the drafts that killed ones left.
 
-    The lock ends with its process. Its empty file stays, since deleting that would be a race.
+    The lock ends with its process, even if that is killed and leaves the lock's file.
     """
     require_writable(path)
     target = _behind_link(path)
@@ -84,6 +84,8 @@ def sole_writer(path: Path) -> Iterator[None]:
                 draft.unlink()
         yield
     finally:
+        with suppress(OSError):  # while it is held: filelock rejects a file that was unlinked
+            os.unlink(lock.lock_file)
         lock.release()
 
 

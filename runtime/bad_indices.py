@@ -15,7 +15,7 @@ from gradir.ir.errors import FeedError
 from gradir.ir.evaluate import evaluate_tensors
 from gradir.nn.lookup import range_checked_by
 from gradir.ops.elementwise import Cast, Where
-from gradir.passes.lowering.bounds import indexed_size
+from gradir.passes.lowering.bounds import bounds_check, indexed_size
 from gradir.runtime.dlpack import to_host
 
 
@@ -102,9 +102,7 @@ def _ranges(graph: Graph, failed: Check | None) -> Iterator[_Range]:
         return
     for node in graph.nodes:
         if (size := indexed_size(node)) is not None:
-            message = f"an index is out of range for an axis of size {size}"
-            cause = f"the graph cannot run on these inputs: {message}"
-            yield _Range(cause, node.inputs[1], -size, size)
+            yield _Range(bounds_check(size).message, node.inputs[1], -size, size)
 
 
 def _copied_operands(node: Node) -> tuple[Tensor, ...]:

@@ -25,6 +25,7 @@ def save(
     path = Path(path)
     if not path.name or path == conventions.state_path(path):
         raise FileError(f"cannot write a model to {path}", hint="name it like model.onnx")
+    require_writable(path)
     _refuse_bfloat16_convolutions(graph)
     model = export(graph, target).model
     contents = {}

@@ -26,13 +26,15 @@ def check_indices(graph: Graph) -> Graph:
             continue
         indices = _original(node.inputs[1])
         if (indices, size) not in checks and not _is_in_range(indices, size):
-            check = Check(
-                "the graph cannot run on these inputs: "
-                f"an index is out of range for an axis of size {size}"
-            )
+            check = bounds_check(size)
             with derived_from(node.origin):
                 checks[indices, size] = check, ops.all((indices >= -size) & (indices < size))
     return transform(graph.replace(checks=[*graph.checks, *checks.values()]), _scatter_one)
+
+
+def bounds_check(size: int) -> Check:
+    cause = f"an index is out of bounds for an axis of size {size}"
+    return Check(f"the graph cannot run on these inputs: {cause}")
 
 
 def _scatter_one(node: Node, operands: Sequence[Tensor]) -> Sequence[Tensor] | None:

@@ -15,7 +15,7 @@ from gradir.runtime.probing import probe
 from tests.passes.test_precision import FEEDS, classifier, run, types_of
 from tests.support.checks import assert_all_close, assert_close, run_exported
 from tests.support.cuda_kernels import KERNELS, kernels_needed
-from tests.support.table import SIZES, bfloat16_rows, in_bfloat16
+from tests.support.table import SIZES, bfloat16_rows, in_bfloat16, sized
 
 
 def rounded(x):
@@ -59,7 +59,7 @@ def test_a_product_rounds_its_operands_and_its_result_but_not_its_sum():
 
 @pytest.mark.parametrize("row", bfloat16_rows(), ids=lambda row: row.name)
 def test_every_op_is_legal_on_both_providers(row):
-    graph = in_bfloat16(row).with_sizes(SIZES[1])
+    graph = sized(in_bfloat16(row), SIZES[1])
     feeds = row.feeds("float32", SIZES[1], np.random.default_rng(0))
     found = run_exported(graph, feeds)
     assert_close(found["y"], evaluate(graph, feeds)["y"], 2**-7)  # one rounding may fall either way

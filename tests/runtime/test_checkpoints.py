@@ -50,7 +50,7 @@ def test_a_killed_process_resumes_bit_equal(path, uninterrupted, disturbance, sa
     assert done.returncode == -signal.Signals[next(iter(disturbance.values()))[1]], done.stderr
     assert steps_in(path) == saved_steps
     np.testing.assert_equal(resume(path), uninterrupted)
-    assert [file for file in path.parent.iterdir() if file.suffix != ".lock"] == [path]
+    assert list(path.parent.iterdir()) == [path]
 
 
 def test_a_run_resumes_bit_equal_from_every_step(path, uninterrupted):

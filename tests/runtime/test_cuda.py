@@ -19,7 +19,7 @@ from tests.support.checks import assert_all_close
 from tests.support.cuda_kernels import KERNELS, kernels_needed
 from tests.support.networks import image_batch, image_step
 from tests.support.onnx_models import make_model
-from tests.support.table import SIZES, each_row, value_graph
+from tests.support.table import SIZES, each_row, sized, value_graph
 
 EXACT = CudaOptions(tf32=False)
 
@@ -27,7 +27,7 @@ EXACT = CudaOptions(tf32=False)
 @each_row
 def test_every_emitted_op_has_a_cuda_kernel(row):
     graph = value_graph(row)
-    for form in (graph, gr.optimize(graph.with_sizes(SIZES[1]), device="cuda")):
+    for form in (graph, gr.optimize(sized(graph, SIZES[1]), device="cuda")):
         missing = kernels_needed(export(form, CUDA).model) - KERNELS
         assert bool(missing) != row.on_cuda, missing
 

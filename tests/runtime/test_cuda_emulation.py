@@ -97,5 +97,5 @@ def test_scatter_add_is_exact_at_any_magnitude_and_keeps_what_is_not_finite():
     with np.errstate(all="ignore"):
         expected = np.float32([*terms.sum(1, np.float64), 0])
     np.testing.assert_array_equal(run({"x": terms.ravel(), "i": places})["y"], expected)
-    with pytest.raises(ValueError, match="out of range"):
+    with pytest.raises(ValueError, match="out of bounds"):
         run({"x": terms.ravel(), "i": places * 2**40})

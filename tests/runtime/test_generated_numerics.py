@@ -114,7 +114,7 @@ def test_an_index_out_of_range_fails_the_step_and_keeps_the_state(look_up, index
     w, ids = gr.parameter("w", np.arange(7 * 20).reshape(7, 20)), gr.input("ids", (3,), "int64")
     step = gr.training_step(gr.Graph({"loss": gr.sum(look_up(w, ids) ** 2)}), optim.SGD(0.1))
     session, portable = compiled(step), compiled(step, "portable")
-    with pytest.raises(gr.FeedError, match="out of range for an axis of size 7"):
+    with pytest.raises(gr.FeedError, match="out of bounds for an axis of size 7"):
         session.run({"ids": [1, index, 2]})
     assert_all_close(session.state, step.state, 0)
     assert_all_close(session.run({"ids": [-7, 6, -1]}), portable.run({"ids": [-7, 6, -1]}))

@@ -8,7 +8,7 @@ from gradir.ir import evaluate
 from gradir.ops.convolution import Convolution
 from tests.support.checks import assert_all_close
 from tests.support.generated import compiled, exact_arrays, side_by_side, with_special_values
-from tests.support.table import SIZES, each_row, row_graph
+from tests.support.table import SIZES, each_row, row_graph, sized
 
 __all__ = ["exact_arrays"]
 
@@ -21,7 +21,7 @@ LOOSE_WITH_NAN = {
 
 
 def derivatives(row, order, sizes):
-    graph = row_graph(row, "float32", np.random.default_rng(order), order).with_sizes(sizes)
+    graph = sized(row_graph(row, "float32", np.random.default_rng(order), order), sizes)
     return graph.replace(outputs={k: y for k, y in graph.outputs.items() if k != "objective"})
 
 

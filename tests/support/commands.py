@@ -42,8 +42,7 @@ class CommandLine:
         return result.err
 
     def _files(self):
-        paths = (path for path in self._folder.rglob("*") if path.suffix != ".lock")
-        return {path: path.is_file() and path.read_bytes() for path in paths}
+        return {path: path.is_file() and path.read_bytes() for path in self._folder.rglob("*")}
 
 
 @pytest.fixture(name="gradir")

@@ -4,7 +4,6 @@ import numpy as np
 
 import gradir as gr
 from gradir import models, nn, optim
-from gradir.ir.binding import size_names
 from gradir.ops.convolution import Conv
 from gradir.ops.gather import ScatterAdd
 from gradir.ops.products import MatMul
@@ -18,6 +17,7 @@ from tests.support.table import (
     bfloat16_rows,
     computed_in,
     integers,
+    sized,
     value_graph,
 )
 
@@ -98,8 +98,7 @@ def table_rows(dtype):
 
 def row_case(row, dtype):
     graph = value_graph(row) if dtype == "float32" else computed_in(dtype, row)
-    sizes = {name: SIZES[1][name] for name in size_names(graph.inputs)}
-    return graph.with_sizes(sizes), row.feeds("float32", SIZES[1], np.random.default_rng(0))
+    return sized(graph, SIZES[1]), row.feeds("float32", SIZES[1], np.random.default_rng(0))
 
 
 def run_portable(graph, feeds):

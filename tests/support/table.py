@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import gradir as gr
+from gradir.ir.binding import size_names
 from gradir.ir.types import io_dtype
 from tests.support.checks import with_gradients
 
@@ -64,14 +65,20 @@ def all_rows():
     return [row for module in modules for row in module.ROWS]
 
 
+def sized(graph, sizes):
+    """The graph at those of `sizes` that it names."""
+    return graph.with_sizes({name: sizes[name] for name in size_names(graph.inputs)})
+
+
 def row_graph(row, dtype, rng, order=1):
     """The row's result and, if it has any, its derivatives of this order."""
     inputs = row.inputs(dtype)
     y, floats = row.build(*inputs), [x for x in inputs if x.type.is_float]
     if not (floats and y.type.is_float):
         return gr.Graph({"y": y}, inputs=inputs)
-    if order == 2:  # the sine makes the cotangent depend on the operands, even for a linear op
-        first = gr.gradients(gr.sin(y), floats, unconnected="zero")
+    if order == 2:
+        # The sine makes the cotangent depend on the operands. Unshifted, it would undo an arcsine.
+        first = gr.gradients(gr.sin(y + 1), floats, unconnected="zero")
         y = gr.concatenate([dx.reshape(-1) for dx in first])
     return gr.Graph(with_gradients(y, floats, rng).outputs, inputs=inputs)
 
