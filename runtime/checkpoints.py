@@ -11,7 +11,7 @@ from pathlib import Path
 import safetensors.numpy
 
 from gradir.files import PathLike, write_atomically
-from gradir.ir import Array, Graph
+from gradir.ir import FLOAT16, FLOAT32, Array, Graph, TensorType
 from gradir.ir.errors import FileError
 from gradir.ir.types import type_of_array
 from gradir.ops.random import COUNTER, SEED
@@ -58,7 +58,7 @@ class Checkpoint:
                 continue  # imported random ops had no state in release 0.1
             if name not in self.state:
                 raise FileError(f"{foreign}: it has no {name!r}")
-            if (found := type_of_array(self.state[name])) != tensor.type:
+            if not _fits(found := type_of_array(self.state[name]), tensor.type):
                 raise FileError(f"{foreign}: its {name!r} is {found}, not {tensor.type}")
         if is_training_step(graph):
             for name in sorted(self.state.keys() - graph.variables.keys()):
@@ -70,6 +70,12 @@ class Checkpoint:
             crc = zlib.crc32(json.dumps([name, array.dtype.name, array.shape]).encode(), crc)
             crc = zlib.crc32(array.tobytes(), crc)
         return f"{crc:08x}"
+
+
+def _fits(found: TensorType, wanted: TensorType) -> bool:
+    """A float16 weight is float32 in a training step, except in those of release 0.1."""
+    is_master = {found.dtype, wanted.dtype} == {FLOAT16, FLOAT32}
+    return found.shape == wanted.shape and (is_master or found.dtype == wanted.dtype)
 
 
 def save_checkpoint(session: Session, path: PathLike) -> None:

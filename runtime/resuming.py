@@ -100,8 +100,10 @@ class RunFile:
             hint = "read it with load_checkpoint, and train with another path"
             raise FileError(f"{self._path} holds state, but no training run", hint=hint)
         run: dict[str, Any] = json.loads(checkpoint.run)
-        # Another release may build the same model from other ops.
-        if run["model"]["release"] == self._model["release"] and run["model"] != self._model:
+        # Another release may build the same model from other ops. So may one of the same number,
+        # if it is from before runs had a source.
+        is_comparable = run["model"]["release"] == self._model["release"] and "source" in run
+        if is_comparable and run["model"] != self._model:
             raise FileError(
                 f"{self._path} belongs to another model: the layers differ",
                 hint="choose another path, or delete the file",

@@ -8,6 +8,7 @@ import safetensors.numpy
 import gradir as gr
 from gradir import nn, optim
 from gradir.runtime import load_checkpoint, save_checkpoint, train
+from gradir.runtime.checkpoints import Checkpoint
 from tests.support.processes import run_python
 from tests.support.trainee import DATA, RUN, classifier, disturb, step
 
@@ -218,3 +219,27 @@ def test_a_run_that_skips_every_step_is_an_error_also_when_resumed(path):
     resume(path, graph, epochs=2)
     with pytest.raises(gr.GradirError, match="all 10 steps were skipped"):
         resume(path, graph, spoiled)
+
+
+def test_a_run_from_before_runs_had_a_source_may_have_had_other_ops(path, uninterrupted):
+    resume(path, epochs=1)
+    checkpoint = Checkpoint.read(path)
+    run = json.loads(checkpoint.run)
+    del run["source"]
+    run["model"]["structure"] = "other"
+    Checkpoint(checkpoint.state, json.dumps(run)).write(path)
+    np.testing.assert_equal(resume(path), uninterrupted)
+
+
+def test_float16_weights_pass_between_a_model_and_its_training_step(path):
+    w = gr.parameter("w", [1, 2], "float16")
+    graph = gr.Graph({"loss": w.sum().astype("float32")})
+    trained = gr.compile(gr.training_step(graph, optim.SGD(0.25), loss_scale="none"))
+    start, inference = trained.state, gr.compile(graph)
+    trained.run()
+    save_checkpoint(trained, path)
+    load_checkpoint(inference, path)
+    assert inference.run()["loss"] == 2.5
+    Checkpoint({**start, "w": np.float16([3, 4])}).write(path)  # as release 0.1 wrote it
+    load_checkpoint(trained, path)
+    assert trained.state["w"].tolist() == [3, 4]
