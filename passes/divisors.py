@@ -85,7 +85,18 @@ class Divisors:
                 if not _is_linear(node, places):
                     return False
                 varying.update(node.outputs)
-        return self._degrees[y] >= 0
+        return self._degrees[y] >= 0 and not self._weighs_by_own_totals(y)
+
+    def _weighs_by_own_totals(self, y: Tensor) -> bool:
+        """Whether its terms read a count of the shard's own, as weights that balance classes do."""
+
+        def sums_in(tensors: Sequence[Tensor]) -> list[Tensor]:
+            nodes = upstream(tensors, stop=self.degrees.keys(), operands=value_operands)
+            results = (node.outputs[0] for node in nodes)
+            return [x for x in results if x in self._sums and x not in self.degrees]
+
+        inner = sums_in([x for total in sums_in([y]) for x in total.inputs])
+        return any(self._kinds[x] is _Kind.TOTAL and x not in self._differentiated for x in inner)
 
     def _whole_batch_divisor(self, node: Node) -> Tensor | None:
         match node.op, node.inputs:
