@@ -12,6 +12,7 @@ from gradir.extras import require_extra
 from gradir.ir import Node, Op, TensorType
 from gradir.ops.convolution import Conv, ConvFilterGradient, ConvInputGradient
 from gradir.passes.cuda.ops import CudnnAttention, CudnnAttentionGradient, CudnnConvolution
+from gradir.runtime.compiler import ToolchainError
 
 _DATA_TYPES = {"float32": "FLOAT", "float16": "HALF", "bfloat16": "BFLOAT16"}
 _CONVOLUTIONS = {
@@ -21,11 +22,17 @@ _CONVOLUTIONS = {
 }
 _HEADS_FIRST = (0, 2, 1, 3)
 _AS_STORED = (0, 1, 2, 3)
+_LEAST_VERSION = 91501
+"""Before it, attention's gradient uploads lengths from host memory that is freed before replay."""
 
 
 @cache
 def frontend() -> Any:
-    return require_extra("cudnn", "cuda", "running convolutions and attention on CUDA")
+    cudnn = require_extra("cudnn", "cuda", "running convolutions and attention on CUDA")
+    if cudnn.backend_version() < _LEAST_VERSION:
+        hint = "run pip install --upgrade nvidia-cudnn-cu13"
+        raise ToolchainError("cuDNN is older than 9.15.1", hint=hint)
+    return cudnn
 
 
 @dataclass(frozen=True)

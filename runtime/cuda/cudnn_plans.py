@@ -93,6 +93,7 @@ def _graph_with_plans(problem: Problem, device: Device, options: CudaOptions) ->
     if not options.tf32 and problem.operands[0].dtype == FLOAT32:
         unwanted.append(notes.TENSOR_CORE)
     try:
+        cudnn.set_stream(_handle(device), 0)  # the last one may have gone with its session
         graph = build_graph(problem, _handle(device))
         graph.build_operation_graph()
         graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])

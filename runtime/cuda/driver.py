@@ -10,10 +10,13 @@ from functools import cache, partial
 from typing import Any
 
 from gradir.extras import require_extra
+from gradir.ir import CUDA, Target
 from gradir.runtime.bridge import Launch
 from gradir.runtime.compiler import ToolchainError
+from gradir.runtime.gpus import capturing
 
 _CALLS_PER_TIMING, _TIMINGS = 3, 2
+_NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING
 
 
 @cache
@@ -34,7 +37,7 @@ class Device:
 
     def __init__(self, index: int) -> None:
         call("cuInit", 0)
-        self._handle = call("cuDeviceGet", index)
+        self._target, self._handle = Target(CUDA.kind, index), call("cuDeviceGet", index)
         self.name: str = call("cuDeviceGetName", 256, self._handle).partition(b"\0")[0].decode()
         major, minor = (self._attribute(f"COMPUTE_CAPABILITY_{n}") for n in ("MAJOR", "MINOR"))
         self.architecture = 10 * major + minor
@@ -53,14 +56,17 @@ class Device:
 
     def time(self, launch: Launch, addresses: Sequence[int]) -> float:
         """The seconds that a launch takes when a CUDA graph replays it."""
-        with ExitStack() as cleanup:
+        with capturing(self._target), ExitStack() as cleanup:
 
             def create(kind: str, *arguments: Any) -> Any:
                 handle = call(f"cu{kind}Create", *arguments)
                 cleanup.callback(call, f"cu{kind}Destroy", handle)
                 return handle
 
-            stream, start, end = create("Stream", 0), create("Event", 0), create("Event", 0)
+            # Capturing a blocking stream would forbid the default stream to other libraries.
+            stream = create("Stream", _NON_BLOCKING)
+            start, end = create("Event", 0), create("Event", 0)
+            call("cuCtxSynchronize")
             launch(addresses, int(stream))  # loads whatever a capture could not
             mode = _bindings().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
             call("cuStreamBeginCapture", stream, mode)

@@ -44,6 +44,8 @@ def self_test_problem(target: Target) -> str | None:
         cached("self-test", repr(versions).encode(), lambda: _run_self_test(target))
     except GradirError as error:
         return f"the self-test fails on {target}: {error.cause}"
+    except Exception as error:  # NVIDIA's bindings raise built-in errors of any kind
+        return f"the self-test fails on {target}: {error!r}"
     return None
 
 

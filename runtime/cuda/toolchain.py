@@ -38,6 +38,8 @@ class CudaToolchain:
             self.versions()
         except (DeviceError, MissingExtraError) as error:
             return f"{error.cause}; {error.hint}" if error.hint else error.cause
+        except Exception as error:  # NVIDIA's bindings raise built-in errors of any kind
+            return f"NVIDIA's libraries do not load: {error!r}"
         return None
 
     def versions(self) -> tuple[object, ...]:

@@ -2,6 +2,7 @@
 
 import warnings
 from tempfile import TemporaryDirectory
+from unittest.mock import Mock
 
 import pytest
 
@@ -47,7 +48,12 @@ def test_the_self_test_runs_once_and_then_steps_are_only_replayed(gpu, patch):
 
 @pytest.mark.parametrize(
     ("fault", "cause"),
-    [("values", "self-test fails on cuda: .* trains differently"), ("extra", "pip install")],
+    [
+        ("values", "self-test fails on cuda: .* trains differently"),
+        ("call", "self-test fails on cuda: TypeError"),
+        ("library", "do not load: OSError"),
+        ("extra", "pip install"),
+    ],
 )
 @on_stub_gpu
 def test_a_broken_installation_stays_portable_and_says_why(gpu, patch, fault, cause):
@@ -55,6 +61,10 @@ def test_a_broken_installation_stays_portable_and_says_why(gpu, patch, fault, ca
         toolchain = new_machine(gpu, patch, cache)
         if fault == "values":
             toolchain.library_factor = 1.1
+        elif fault == "call":
+            patch.setattr("gradir.runtime.cuda.toolchain.choose_plan", Mock(side_effect=TypeError))
+        elif fault == "library":
+            patch.setattr(CudaToolchain, "versions", Mock(side_effect=OSError))
         else:
             patch.setattr(
                 CudaToolchain, "versions", lambda _: require_extra("absent", "cuda", "it")
