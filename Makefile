@@ -4,6 +4,9 @@ BIN := $(VENV)/bin
 # PyTorch, TensorFlow and JAX are large, and stay out of the main environment.
 PEERS ?= .venv-peers
 LOWEST ?= .venv-lowest
+# Where NVIDIA's driver is installed, every environment gets the cuda extra.
+comma := ,
+CUDA ?= $(if $(shell command -v nvidia-smi),$(comma)cuda)
 
 .PHONY: demo test test-sanitized test-lowest test-peers surface bench lint lint-page
 
@@ -59,5 +62,5 @@ $(BIN)/python:
 
 # One stamp for each extra, so that a target installs only what it needs.
 $(VENV)/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --editable ".[$*$(CUDA)]"
 	touch $@

@@ -27,7 +27,11 @@ PEERS = {
     "torch-compile": ("in_torch", {"channels_last": True, "compile": True}),
     "jax": ("in_jax", {}),
 }
-CONTENDERS = {OURS: ("in_gradir", {}), **PEERS, PORTABLE: ("in_gradir", {"kernels": "portable"})}
+CONTENDERS = {
+    OURS: ("in_gradir", {"kernels": "generated"}),
+    **PEERS,
+    PORTABLE: ("in_gradir", {"kernels": "portable"}),
+}
 _EAGER = ("torch", "torch-channels-last")
 
 

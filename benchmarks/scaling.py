@@ -60,7 +60,8 @@ def measure(model, nodes):
     marks.append(time.process_time())
     step = gr.training_step(graph, optim.SGD(0.1))
     marks.append(time.process_time())
-    loss = gr.compile(step, device="cpu", threads=1).run({"x": np.ones((2, WIDTH))})["loss"]
+    session = gr.compile(step, device="cpu", kernels="portable", threads=1)
+    loss = session.run({"x": np.ones((2, WIDTH))})["loss"]
     marks.append(time.process_time())
     assert np.isfinite(loss)
     return np.diff(marks), peak_bytes() - before
