@@ -14,7 +14,7 @@ from gradir.ops.arithmetic import Div, Mul, Pow, Square
 from gradir.ops.creation import DimValue, scalar_value
 from gradir.ops.elementwise import Cast
 from gradir.ops.products import MatMul
-from gradir.ops.reduction import Sum
+from gradir.ops.reduction import Extreme, Sum
 from gradir.ops.transcendental import Smooth, Sqrt
 
 
@@ -67,6 +67,14 @@ def sums_over(node: Node, batch: Set[Name]) -> int:
         case MatMul(transpose_a), [a, _]:
             return _power_in(a.shape[-2 if transpose_a else -1], batch)
     return 0
+
+
+def is_extreme_over(node: Node, batch: Set[Name]) -> bool:
+    """Whether the node takes a maximum or minimum along an axis of the batch's size."""
+    match node.op, node.inputs:
+        case Extreme(axes), [x]:
+            return _power_in(product(x.shape[axis] for axis in axes), batch) > 0
+    return False
 
 
 def is_proportional(dim: Dim, batch: Set[Name]) -> bool:

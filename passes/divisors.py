@@ -23,6 +23,7 @@ from gradir.ops.reduction import Sum
 from gradir.passes.batch_growth import (
     batch_sizes,
     degrees_of,
+    is_extreme_over,
     is_proportional,
     selections,
     sums_over,
@@ -78,6 +79,8 @@ class Divisors:
         """False if the output `y` is known not to be linear in its sums over the batch."""
         if self._fixed or y not in self._kinds:
             return True
+        if any(is_extreme_over(n, self._batch) for n in upstream([y], operands=value_operands)):
+            return False
         ends = self._sums | self.degrees.keys()
         varying = self._sums - self.degrees.keys()
         for node in upstream([y], stop=ends, operands=value_operands):

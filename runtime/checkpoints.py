@@ -61,8 +61,11 @@ class Checkpoint:
             if not _fits(found := type_of_array(self.state[name]), tensor.type):
                 raise FileError(f"{foreign}: its {name!r} is {found}, not {tensor.type}")
         if is_training_step(graph):
+            # Release 0.1 trained PyTorch's buffers, and so saved moments for them.
+            untrained = graph.variables.keys() - graph.parameters.keys() - graph.updates.keys()
             for name in sorted(self.state.keys() - graph.variables.keys()):
-                raise FileError(f"{foreign}: it has {name!r}, which this one lacks")
+                if name.rpartition(".")[0] not in untrained:
+                    raise FileError(f"{foreign}: it has {name!r}, which this one lacks")
 
     def _checksum(self) -> str:
         crc = zlib.crc32(self.run.encode())

@@ -88,7 +88,9 @@ def test_what_pytorch_records_as_coming_from_no_parameter_is_not_trained(tmp_pat
         entries = model.graph.value_info.add(name=name).metadata_props
         entries.add(key="pkg.onnxscript.optimizer.folded_from", value=sources)
     onnx.save(model, tmp_path / "model.onnx")
-    assert list(gr.load(tmp_path / "model.onnx").parameters) == ["val_1", "scale"]
+    graph = gr.load(tmp_path / "model.onnx")
+    assert list(graph.parameters) == ["val_1", "scale"]
+    assert {"val_2", "table"} < graph.state.keys()
 
 
 def test_a_size_divided_by_a_negative_number_stays_a_size(tmp_path):

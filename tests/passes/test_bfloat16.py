@@ -155,10 +155,11 @@ def test_a_convolution_cannot_be_saved(device, tmp_path):
 def test_inputs_outputs_and_changing_state_cannot_be_bfloat16():
     x, w = gr.input("x", (1, 1)), gr.parameter("w", [[1.0]], "bfloat16")
     loss = gr.Graph({"loss": gr.sum((x.astype("bfloat16") @ w).astype("float32"))})
+    s = gr.state("s", [1.0], "bfloat16")
     graphs = {
         "input 'x'": gr.Graph({"y": gr.input("x", (1, 1), "bfloat16").astype("float32")}),
         "output 'y'": gr.Graph({"y": x.astype("bfloat16")}),
-        "state 'w'": gr.training_step(loss, optim.SGD(1e-5)),
+        "state 's'": gr.Graph({"y": gr.assign(s, s + s, carrier=x)}),
     }
     for culprit, graph in graphs.items():
         with pytest.raises(gr.GradirError, match=f"the {culprit} is bfloat16"):

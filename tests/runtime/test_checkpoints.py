@@ -243,3 +243,15 @@ def test_float16_weights_pass_between_a_model_and_its_training_step(path):
     Checkpoint({**start, "w": np.float16([3, 4])}).write(path)  # as release 0.1 wrote it
     load_checkpoint(trained, path)
     assert trained.state["w"].tolist() == [3, 4]
+
+
+def test_a_checkpoint_in_which_a_buffer_was_trained_still_loads(path):
+    def session_with(table):
+        loss = gr.sum(gr.parameter("w", [1.0, 2.0]) * table("table", [3.0, 4.0]))
+        return gr.compile(gr.training_step(gr.Graph({"loss": loss}), optim.Adam(0.1)))
+
+    before, now = session_with(gr.parameter), session_with(gr.state)
+    before.run()
+    save_checkpoint(before, path)
+    load_checkpoint(now, path)
+    np.testing.assert_equal(dict(now.state), {name: before.state[name] for name in now.state})

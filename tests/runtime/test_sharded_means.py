@@ -149,8 +149,9 @@ for labels, mean in [([9, -1, -1, 1, 2, 4], 4), ([3], 3)]:
         lambda e, m: gr.mean(e) / (gr.sum(m) + 1),
         lambda e, m: gr.mean(e * (1 + m * gr.sum(1 - m) / (gr.sum(m) + 1))),
         lambda e, m: gr.mean(e * gr.abs(m - gr.mean(m))),
+        lambda e, m: gr.max(e * m),
     ],
-    ids=["dice", "root", "product", "shrinking", "ratio of classes", "share of a class"],
+    ids=["dice", "root", "product", "shrinking", "ratio of classes", "share of a class", "max"],
 )
 def test_a_loss_that_shards_cannot_add_up_gets_a_warning(loss):
     with pytest.warns(UserWarning, match="'loss' is not a mean"):

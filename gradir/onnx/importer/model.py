@@ -105,7 +105,7 @@ class _ModelImport:
             kinds = classify(arrays, initializers, readers)
             for name in unlearned_in_pytorch(self.model.graph):
                 if kinds.get(name) is Kind.PARAMETER:
-                    kinds[name] = Kind.CONSTANT
+                    kinds[name] = Kind.STATE
         else:
             kinds = self.declared
             self.changing = [name for name in given if name in kinds]
