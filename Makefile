@@ -13,7 +13,9 @@ CUDA ?= $(if $(shell command -v nvidia-smi),$(comma)cuda)
 demo: $(VENV)/.examples
 	$(BIN)/python examples/atrous_mnist.py
 
+# Many tests start a process, which would compile the source again if bytecode is not written.
 test: lint examples/plain_loop/node_modules
+	$(BIN)/python -m compileall -q gradir passes runtime tools
 	$(BIN)/pytest --numprocesses auto --quiet
 
 # The generated kernels under GCC's AddressSanitizer, each array in an allocation of its own.

@@ -109,7 +109,7 @@ def _trained_names(
         patterns = _patterns(trainable)
         names = select_names(patterns, names, "parameter")
         require_connected(loss, [graph.parameters[name] for name in names if name in patterns])
-    left_out = set(select_names(_patterns(frozen), graph.parameters, "parameter"))
+    left_out = set(select_names(_patterns(frozen), graph.variables, "parameter"))
     if left_out and left_out.issuperset(names):
         raise OptionError("every parameter is frozen, so there is nothing to train")
     return [name for name in names if name not in left_out]

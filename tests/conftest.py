@@ -19,6 +19,7 @@ def pytest_configure(config):
         folder = TemporaryDirectory(prefix="gradir-tests-", ignore_cleanup_errors=True)
         config.add_cleanup(folder.cleanup)
         os.environ["GRADIR_CACHE"] = folder.name
+        os.environ["OPENBLAS_NUM_THREADS"] = "1"  # or NumPy's idle threads spin on other workers
 
 
 def pytest_runtest_setup(item):

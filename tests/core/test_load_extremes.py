@@ -91,6 +91,8 @@ def test_what_pytorch_records_as_coming_from_no_parameter_is_not_trained(tmp_pat
     graph = gr.load(tmp_path / "model.onnx")
     assert list(graph.parameters) == ["val_1", "scale"]
     assert {"val_2", "table"} < graph.state.keys()
+    loss = graph.replace(outputs={"loss": graph.outputs["y"].sum()})
+    assert "table" not in gr.training_step(loss, gr.optim.SGD(0.1), frozen="table").updates
 
 
 def test_a_size_divided_by_a_negative_number_stays_a_size(tmp_path):

@@ -86,9 +86,9 @@ def test_frozen_parameters_keep_their_values_and_get_no_state(options):
     assert not [name for name in state if name.startswith("w.")]
 
 
-def test_float16_parameters_get_float32_moments():
+def test_float16_parameters_get_float32_master_weights_and_moments():
     state = train(optim.Adam(0.5), 1, "float16")
-    assert (state["b"].dtype, state["b.square_sum"].dtype) == (np.float16, np.float32)
+    assert (state["b"].dtype, state["b.square_sum"].dtype) == (np.float32, np.float32)
     assert state["b"] == 3.5
 
 
