@@ -63,7 +63,7 @@ def sums_over(node: Node, batch: Set[Name]) -> int:
     """How many axes of the batch's size the node adds up."""
     match node.op, node.inputs:
         case Sum(axes), [x]:
-            return _power_in(product(x.shape[axis] for axis in axes), batch)
+            return _power_along(x, axes, batch)
         case MatMul(transpose_a), [a, _]:
             return _power_in(a.shape[-2 if transpose_a else -1], batch)
     return 0
@@ -73,7 +73,7 @@ def is_extreme_over(node: Node, batch: Set[Name]) -> bool:
     """Whether the node takes a maximum or minimum along an axis of the batch's size."""
     match node.op, node.inputs:
         case Extreme(axes), [x]:
-            return _power_in(product(x.shape[axis] for axis in axes), batch) > 0
+            return _power_along(x, axes, batch) > 0
     return False
 
 
@@ -106,6 +106,10 @@ def _degree(node: Node, operands: Sequence[float], batch: Set[Name]) -> float:
     # Conditions and indices only choose among the values.
     pairs = zip(operands, node.inputs, strict=True)
     return max((degree for degree, x in pairs if x.dtype == node.outputs[0].dtype), default=0)
+
+
+def _power_along(x: Tensor, axes: Sequence[int], batch: Set[Name]) -> int:
+    return _power_in(product(x.shape[axis] for axis in axes), batch)
 
 
 def _power_in(dim: Dim, batch: Set[Name]) -> int:
