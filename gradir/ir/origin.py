@@ -36,6 +36,10 @@ class Origin:
     role: Role = Role.FORWARD
     region: str = ""
     rounds: bool = True
+    call: str = ""
+    """What the user wrote: a function of gradir's, such as `relu`, or an imported node's op."""
+    layer: str = ""
+    """What a convolution was before a pass gave it another form, as in `Conv 3x3, 8 to 16`."""
 
     def as_role(self, role: Role) -> Origin:
         return replace(self, role=role)
@@ -47,6 +51,9 @@ class Origin:
 
 SHARED_SITE = -1
 """The site of nodes that are built once, on first use, and then belong to all graphs."""
+
+_FUNCTION_MODULES = ("gradir.ir.", "gradir.ops.", "gradir.nn.")
+_LAYER_MODULES = "gradir.nn.layers."
 
 _sites = itertools.count()
 _scope: ContextVar[str] = ContextVar("scope", default="")
@@ -87,12 +94,19 @@ def new_site() -> int:
 
 def current_origin() -> Origin:
     """The origin of a node built now."""
-    return _inherited.get() or Origin(_scope.get(), _user_line(), new_site())
+    return _inherited.get() or _origin_on_stack()
 
 
-def _user_line() -> str:
+def _origin_on_stack() -> Origin:
+    """The call is the outermost public function on the way to the user's line, or to a layer."""
     frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_globals.get("__name__", "").startswith("gradir."):
+    call, is_in_call = "", True
+    while frame and (module := frame.f_globals.get("__name__", "")).startswith("gradir."):
+        is_in_call &= module.startswith(_FUNCTION_MODULES) and not module.startswith(_LAYER_MODULES)
+        name = frame.f_code.co_qualname
+        if is_in_call and name.isidentifier() and name[0] != "_" and module != __name__:
+            call = name
         frame = frame.f_back
     # The folder stays out: origins are saved, and files must not reveal the user's paths.
-    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""
+    line = f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""
+    return Origin(_scope.get(), line, new_site(), call=call)

@@ -21,6 +21,8 @@ SOURCE_KEY = "gradir.source"
 SITE_KEY = "gradir.site"
 ROLE_KEY = "gradir.role"
 REGION_KEY = "gradir.region"
+CALL_KEY = "gradir.call"
+LAYER_KEY = "gradir.layer"
 OP_KEY = "gradir.op"
 
 

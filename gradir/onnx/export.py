@@ -124,6 +124,8 @@ def _describe(model: ModelProto, graph: Graph, target: Target, sources: Sequence
             conventions.SITE_KEY: str(sites.setdefault(origin.site, len(sites))),
             conventions.ROLE_KEY: str(origin.role),
             conventions.REGION_KEY: origin.region,
+            conventions.CALL_KEY: origin.call,
+            conventions.LAYER_KEY: origin.layer,
         }
         for key, value in entries.items():
             if value:

@@ -10,7 +10,7 @@ from typing import Literal
 from onnx import ModelProto, NodeProto
 
 from gradir.files import PathLike
-from gradir.ir import Graph
+from gradir.ir import Graph, Tensor
 from gradir.ir.errors import FileError, GradirError, OptionError
 from gradir.onnx import conventions
 from gradir.onnx.declarations import Declarations
@@ -66,6 +66,7 @@ class ModelFile:
         batch_norm: str = "file",
         update_statistics: bool = False,
         dropout: Literal["counted", "stateless", "off"] = "counted",
+        tensors: dict[str, Tensor] | None = None,
     ) -> Graph:
         """The file's graph. `batch_norm` is as for `gr.load`.
 
@@ -73,7 +74,7 @@ class ModelFile:
         `dropout` says what selects the masks of Dropout nodes in training mode: a counter in the
         state, or a draw by the runtime, which keeps the model's inputs and outputs as they are.
         If it is "off", they drop nothing. The other random ops use the counter too, if there is
-        one, and otherwise stay as they are.
+        one, and otherwise stay as they are. `tensors` is as for `import_model`.
         """
         model = _without_dropout(self.model) if dropout == "off" else self.model
         try:
@@ -83,6 +84,7 @@ class ModelFile:
                 batch_norm=batch_norm,
                 update_statistics=update_statistics,
                 count_noise=dropout == "counted",
+                tensors=tensors,
             )
         except OptionError:
             raise

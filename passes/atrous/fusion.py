@@ -15,6 +15,7 @@ from gradir.ops.convolution import Convolution
 from gradir.ops.shape import with_rank
 from gradir.passes.atrous.pixels import PixelAxes, maps_pixels, pixel_operands, resized, sums_pixels
 from gradir.passes.forms.geometry import Geometry, Part, format_dims, images_of, parts_of
+from gradir.passes.forms.labels import in_region
 from gradir.passes.layout.regions import Frame, Region, find_regions, operand_frame
 from gradir.passes.report import note
 
@@ -85,7 +86,7 @@ def fuse(graph: Graph, dilated: Collection[Node]) -> Graph:
     def lower(node: Node, operands: Sequence[Tensor]) -> Sequence[Tensor] | None:
         if node not in labels:
             return None
-        with derived_from(replace(node.origin, region=labels[node])):
+        with derived_from(in_region(node, labels[node])):
             if node in convolutions:
                 return [_lower_convolution(node, operands, convolutions[node].blocking)]
             frame, blocking, extent = between[node]

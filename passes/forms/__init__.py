@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 from gradir.ir import Graph, Node, Tensor, derived_from, transform
 from gradir.passes.bodies import in_bodies
 from gradir.passes.forms.choice import Chooser
 from gradir.passes.forms.forms import DIRECT, Form
 from gradir.passes.forms.geometry import Geometry, parts_of, result_part
+from gradir.passes.forms.labels import in_region
 from gradir.passes.report import note
 from gradir.passes.simplification import simplify
 
@@ -40,7 +40,7 @@ def apply_forms(graph: Graph, plan: Mapping[Node, tuple[Form, str]]) -> Graph:
         form, label = plan[node]
         *given, result = parts_of(node)
         region = f"{node.origin.region}/{label}".removeprefix("/")
-        with derived_from(replace(node.origin, region=region)):
+        with derived_from(in_region(node, region)):
             return [form.build(Geometry.of(node), result, dict(zip(given, operands, strict=True)))]
 
     return simplify(transform(graph, build))

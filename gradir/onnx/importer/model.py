@@ -47,11 +47,19 @@ def import_model(
     batch_norm: str = "file",
     update_statistics: bool = False,
     count_noise: bool = True,
+    tensors: dict[str, Tensor] | None = None,
 ) -> Graph:
-    """The graph of a model, whose external data and state file lie beside `path`."""
+    """The graph of a model, whose external data and state file lie beside `path`.
+
+    `tensors` is filled with what each of the file's values became, even one that is folded away.
+    """
     require_choice("batch_norm", batch_norm, BATCH_NORM_MODES)
     updates = update_statistics or batch_norm == "training"
-    return _ModelImport(model, path, batch_norm, updates, count_noise).run()
+    importing = _ModelImport(model, path, batch_norm, updates, count_noise)
+    graph = importing.run()
+    if tensors is not None:
+        tensors |= {k: x for k, x in importing.frame.values.items() if isinstance(x, Tensor)}
+    return graph
 
 
 class _ModelImport:

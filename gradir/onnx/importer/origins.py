@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ast
 import re
 from collections import defaultdict
+from contextlib import suppress
 
 from onnx import NodeProto
 
@@ -14,6 +16,7 @@ from gradir.onnx import conventions
 from gradir.onnx.importer.structure import describe
 
 _TORCH_SCOPES_KEY = "pkg.torch.onnx.name_scopes"
+_NODE_SOURCE = re.compile(r"""(?:node|the node that gives) ('(?:[^'\\]|\\.)*'|"[^"]*")""")
 
 
 class Origins:
@@ -23,7 +26,8 @@ class Origins:
     def of(self, node: NodeProto) -> Origin:
         entries = {entry.key: entry.value for entry in node.metadata_props}
         if conventions.SITE_KEY not in entries:
-            return Origin(_foreign_scope(node.name, entries), describe(node), new_site())
+            scope = _foreign_scope(node.name, entries)
+            return Origin(scope, describe(node), new_site(), call=node.op_type)
         role = entries.get(conventions.ROLE_KEY, Role.FORWARD)
         if role not in list(Role):
             raise FileError(f"{describe(node)} has the unknown role {role!r}")
@@ -33,7 +37,17 @@ class Origins:
             site=self._sites[entries[conventions.SITE_KEY]],
             role=Role(role),
             region=entries.get(conventions.REGION_KEY, ""),
+            call=entries.get(conventions.CALL_KEY, ""),
+            layer=entries.get(conventions.LAYER_KEY, ""),
         )
+
+
+def imported_name(origin: Origin) -> str:
+    """The name of the ONNX node that `origin` leads to, or else of its result; "" for no node."""
+    if quoted := _NODE_SOURCE.fullmatch(origin.source):
+        with suppress(SyntaxError, ValueError):
+            return str(ast.literal_eval(quoted[1]))
+    return ""
 
 
 def _foreign_scope(name: str, entries: dict[str, str]) -> str:
