@@ -32,6 +32,9 @@ class Effect(Op):
 class Assign(Effect):
     """After the run, the state takes the value."""
 
+    chains: bool = False
+    """Whether it may follow another update of that state, as those of a called graph may."""
+
     def infer(self, carrier: TensorType, state: TensorType, value: TensorType) -> TensorType:
         if state != value:
             raise ShapeError(f"cannot update state of type {state} with {value}")

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from numpy.typing import ArrayLike
 
 from gradir.ir.binding import conform, size_names
+from gradir.ir.chaining import chain_updates
 from gradir.ir.dims import Dim, Name, names_in
 from gradir.ir.effects import Assign, Check
 from gradir.ir.errors import FeedError, GraphError, suggest
@@ -20,7 +21,7 @@ from gradir.ir.leaves import Input, NamedLeaf, Variable, frozen_copy
 from gradir.ir.op import Body
 from gradir.ir.rewrite import rebuild, substitute_tensors, transform
 from gradir.ir.target import Target
-from gradir.ir.tensor import Node, Tensor
+from gradir.ir.tensor import Node, Tensor, TensorLike, ops
 from gradir.ir.text import format_graph
 from gradir.ir.traversal import consumers_of, order_nodes
 from gradir.ir.types import Array
@@ -68,14 +69,14 @@ class Graph(Body):
         roots = [*inputs, *variables, *outputs.values(), *updates, *updates.values()]
         roots += [condition for _, condition in checks]
         nodes, self.binders = order_nodes(roots, binders or {}, is_body=is_body)
-        if overrides := _overridden_defaults(nodes, updates):
-            new = dict(zip(roots, substitute_tensors(roots, overrides), strict=True))
+        while new := _override_defaults(nodes, roots, updates) or chain_updates(nodes):
+            roots = [new[root] for root in roots]
             outputs = {name: new[tensor] for name, tensor in outputs.items()}
             updates = {new[state]: new[value] for state, value in updates.items()}
             inputs, variables = ([new[x] for x in leaves] for leaves in (inputs, variables))
             checks = [(check, new[condition]) for check, condition in checks]
             self.outputs = MappingProxyType(outputs)
-            nodes, self.binders = order_nodes([*new.values()], binders or {}, is_body=is_body)
+            nodes, self.binders = order_nodes(roots, binders or {}, is_body=is_body)
         self.nodes = _in_order(nodes, order)
         """Each node comes after its operands and after the binders of the sizes that it names."""
         leaves = _named_leaves([*inputs, *variables], self.nodes, self.outputs)
@@ -87,11 +88,26 @@ class Graph(Body):
         found = [(node.op, node.inputs[1]) for node in self.nodes if isinstance(node.op, Check)]
         self.checks = tuple(dict.fromkeys([*checks, *found]))
 
+    def __call__(self, inputs: Mapping[str, TensorLike]) -> dict[str, Tensor]:
+        """The outputs, computed with the same weights from these tensors, of any named sizes.
+
+        Each call draws its own dropout masks. State that several calls update, such as a batch
+        norm's averages, takes the updates in the order of the calls.
+        """
+        return ops.calling.call(self, inputs)
+
     def replace(
-        self,
-        *,
-        mapping: Callable[[Tensor], Tensor] = lambda tensor: tensor,
-        **changes: Any,
+        self, replacements: Mapping[Any, TensorLike] | None = None, /, **changes: Any
+    ) -> Graph:
+        """A copy in which new tensors stand for old ones, which are given by name or by tensor.
+
+        A new tensor may be computed from the one that it replaces. `changes` are for passes only.
+        """
+        graph = self if replacements is None else ops.replacing.replace_tensors(self, replacements)
+        return graph._changed(**changes) if changes else graph
+
+    def _changed(
+        self, *, mapping: Callable[[Tensor], Tensor] = lambda tensor: tensor, **changes: Any
     ) -> Graph:
         """A copy with every root passed through `mapping`, and then `changes` applied.
 
@@ -251,6 +267,14 @@ def _in_order(nodes: tuple[Node, ...], order: Sequence[Node]) -> tuple[Node, ...
     reached = set(nodes)
     ordered = tuple(node for node in order if node in reached)
     return ordered if len(ordered) == len(nodes) else nodes
+
+
+def _override_defaults(
+    nodes: Sequence[Node], roots: Sequence[Tensor], updates: Mapping[Tensor, Tensor]
+) -> dict[Tensor, Tensor]:
+    if not (overrides := _overridden_defaults(nodes, updates)):
+        return {}
+    return dict(zip(roots, substitute_tensors(roots, overrides), strict=True))
 
 
 def _overridden_defaults(

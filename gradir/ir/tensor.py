@@ -16,7 +16,7 @@ from gradir.ir.origin import Origin, current_origin
 from gradir.ir.types import Array, DType, TensorType
 
 if TYPE_CHECKING:
-    from gradir import ops
+    from gradir import ops as ops
     from gradir.ir.op import Op
 else:
 

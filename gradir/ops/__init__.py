@@ -3,12 +3,14 @@
 from gradir.ops import (
     activation,
     blocking,
+    calling,
     convolution,
     fence,
     nonlinear,
     normalization,
     pooling,
     random,
+    replacing,
     resampling,
 )
 from gradir.ops.accumulation import cumsum, prod

@@ -74,7 +74,11 @@ def mixed_precision(
         for old, y in zip(node.outputs, rebuild(node, operands), strict=True):
             # All readers of an output go through it, or a gradient by it would miss them.
             new[old] = converted(y, old.dtype) if old in results else y
-    return graph.replace(mapping=lambda old: converted(new[old], masters.get(old, old).dtype))
+
+    def counterpart(old: Tensor) -> Tensor:
+        return converted(new[old], masters.get(old, old).dtype)
+
+    return graph.replace(mapping=counterpart)
 
 
 def with_precision(graph: Graph, precision: str) -> Graph:

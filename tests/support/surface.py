@@ -20,7 +20,7 @@ MADE_BY_GRADIR = {
 }
 """Their constructors are internal."""
 INTERNAL = {
-    gr.Graph: "consumers named_tensors outer_size_names replace results",
+    gr.Graph: "consumers named_tensors outer_size_names results",
     gr.Op: "attributes binds_sizes bodies map_bodies size_names with_sizes",
     gr.Emitter: "body",
     gr.Tensor: "describe index inputs node op origin",
