@@ -69,6 +69,7 @@ from gradir.ops.indexing import getitem
 from gradir.ops.looping import scan
 from gradir.ops.products import matmul
 from gradir.ops.reduction import all, any, argmax, argmin, max, mean, min, sum, sum_to
+from gradir.ops.scatter import scatter_add
 from gradir.ops.shape import (
     broadcast_to,
     expand_dims,
@@ -84,6 +85,18 @@ from gradir.ops.shape import (
     zeros_like,
 )
 from gradir.ops.slicing import concatenate, flip, pad, split, stack
-from gradir.ops.sorting import top_k
+from gradir.ops.sorting import argsort, sort, top_k
 from gradir.ops.statistics import logsumexp, norm, std, var
 from gradir.ops.transcendental import cos, erf, exp, log, sigmoid, sin, sqrt, tanh
+from gradir.ops.trigonometry import (
+    arccos,
+    arccosh,
+    arcsin,
+    arcsinh,
+    arctan,
+    arctan2,
+    arctanh,
+    cosh,
+    sinh,
+    tan,
+)

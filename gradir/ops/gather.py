@@ -17,6 +17,7 @@ from gradir.ir import (
     Op,
     Operand,
     Scalar,
+    Shape,
     ShapeError,
     Tensor,
     TensorLike,
@@ -57,9 +58,14 @@ class Take(Op):
 def _take_gradient(
     op: Take, g: Tensor, y: Tensor, x: Tensor, indices: Tensor
 ) -> tuple[Tensor, None]:
-    rows = g.reshape(replace_at(x.shape, op.axis, indices.size))
-    column = indices.reshape(replace_at([1] * x.ndim, op.axis, indices.size))
-    return ScatterAdd(op.axis, x.shape[op.axis])(rows, broadcast_to(column, rows.shape)), None
+    return add_slices(g, indices, x.shape, op.axis), None
+
+
+def add_slices(slices: Tensor, indices: Tensor, shape: Shape, axis: int) -> Tensor:
+    """Zeros of `shape`, to which each of the slices is added at its index along `axis`."""
+    rows = slices.reshape(replace_at(shape, axis, indices.size))
+    column = indices.reshape(replace_at([1] * len(shape), axis, indices.size))
+    return ScatterAdd(axis, shape[axis])(rows, broadcast_to(column, rows.shape))
 
 
 @dataclass(frozen=True)

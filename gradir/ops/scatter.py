@@ -1,4 +1,4 @@
-"""Writing at computed indices. The update that wins is gathered, so the gradient is a gather's."""
+"""Adding and writing at computed indices."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gradir.ir import INT64, Array, Emitter, Op, ShapeError, Tensor, TensorType, Trait
-from gradir.ops.creation import arange
+from gradir.ir import INT64, Array, Emitter, Op, ShapeError, Tensor, TensorLike, TensorType, Trait
+from gradir.ir.types import common_dtype, normalize_axis, require_kind
+from gradir.ops.creation import arange, as_operands
 from gradir.ops.elementwise import equal, stop_gradient, where
-from gradir.ops.gather import TakeAlongAxis
+from gradir.ops.gather import ScatterAdd, TakeAlongAxis, add_slices, checked_indices
 from gradir.ops.shape import broadcast_to, zeros
 from gradir.ops.slicing import pad_or_crop, replace_at
 
@@ -38,7 +39,10 @@ class ScatterMax(Op):
 def overwrite(
     x: Tensor, indices: Tensor, updates: Tensor, axis: int, only: Tensor | None = None
 ) -> Tensor:
-    """`x` with `updates` at `indices` along `axis`; the last wins. `only` masks the updates."""
+    """`x` with `updates` at `indices` along `axis`; the last wins. `only` masks the updates.
+
+    The update that wins is gathered, so the gradient is a gather's.
+    """
     count = updates.shape[axis]
     numbers = arange(count).reshape(replace_at([1] * x.ndim, axis, count)) + 1
     numbers = broadcast_to(numbers if only is None else where(only, numbers, 0), updates.shape)
@@ -53,3 +57,30 @@ def scatter_max(x: Tensor, indices: Tensor, updates: Tensor, axis: int) -> Tenso
     return overwrite(
         x, indices, updates, axis, equal(updates, TakeAlongAxis(axis)(greatest, indices))
     )
+
+
+def scatter_add(x: TensorLike, indices: TensorLike, updates: TensorLike, axis: int = 0) -> Tensor:
+    """`x` with `updates` added at `indices` along `axis`. Updates at one index add up.
+
+    `updates` broadcast to the shape of `take(x, indices, axis)`. If `indices` has as many axes as
+    `x`, and `updates` no more, each index names one element instead, as in `take_along_axis`.
+    """
+    x, updates = as_operands(x, updates)
+    common_dtype("scatter", x.type, updates.type)
+    require_kind("scatter into", x.type, "fiu")
+    axis = normalize_axis(axis, x.ndim)
+    indices = checked_indices(indices, x, axis)
+    by_element = updates.ndim <= indices.ndim == x.ndim
+    picked = indices.shape[axis : axis + 1] if by_element else indices.shape
+    shape = x.shape[:axis] + picked + x.shape[axis + 1 :]
+    try:
+        updates = broadcast_to(updates, shape)
+        indices = broadcast_to(indices, shape) if by_element else indices
+    except ShapeError:
+        raise ShapeError(
+            f"cannot add {updates.type} to {x.type} at {indices.type} along axis {axis}",
+            hint=f"the updates must broadcast to {x.type.with_shape(shape)}",
+        ) from None
+    if by_element:
+        return x + ScatterAdd(axis, x.shape[axis])(updates, indices)
+    return x + add_slices(updates, indices, x.shape, axis)

@@ -1,4 +1,4 @@
-"""The greatest or least elements along an axis."""
+"""Sorting, and the greatest or least elements along an axis."""
 
 from __future__ import annotations
 
@@ -23,9 +23,12 @@ from gradir.ir import (
 )
 from gradir.ir.dims import is_negative
 from gradir.ir.types import is_float, normalize_axis, require_kind
+from gradir.ops.arithmetic import minimum
 from gradir.ops.creation import as_tensor
-from gradir.ops.gather import ScatterAdd
+from gradir.ops.elementwise import isnan, where
+from gradir.ops.gather import ScatterAdd, TakeAlongAxis
 from gradir.ops.slicing import replace_at
+from gradir.ops.statistics import widened
 
 
 @dataclass(frozen=True)
@@ -69,3 +72,28 @@ def top_k(
     x = as_tensor(x)
     values, indices = TopK(as_dim(k), normalize_axis(axis, x.ndim), largest).apply(x)
     return values, indices
+
+
+def sort(x: TensorLike, axis: int | None = -1, *, descending: bool = False) -> Tensor:
+    """The elements in order along `axis`, or all of them if it is None. NaN counts as greatest."""
+    x, axis = _along(x, axis)
+    return TakeAlongAxis(axis)(x, argsort(x, axis, descending=descending))
+
+
+def argsort(x: TensorLike, axis: int | None = -1, *, descending: bool = False) -> Tensor:
+    """The int64 indices that sort `x`. Equal elements keep their order."""
+    x, axis = _along(x, axis)
+    return top_k(_sort_key(x), x.shape[axis], axis, largest=bool(descending))[1]
+
+
+def _along(x: TensorLike, axis: int | None) -> tuple[Tensor, int]:
+    x = as_tensor(x)
+    return (x.reshape(-1), 0) if axis is None else (x, normalize_axis(axis, x.ndim))
+
+
+def _sort_key(x: Tensor) -> Tensor:
+    """Values in the same order, of a type that onnxruntime's TopK takes. A NaN would derail it."""
+    if x.type.is_float:
+        x = widened(x)
+        return where(isnan(x), np.inf, minimum(x, np.finfo(x.dtype).max))
+    return (x + 2**63 if x.dtype == np.uint64 else x).astype(INT64)
