@@ -12,6 +12,14 @@ from gradir.ir.graph import require_graph
 from gradir.ir.options import select_names
 from gradir.optim import Optimizer
 from gradir.passes.attention import recognize_attention
+from gradir.passes.given_gradients import (
+    Gradients,
+    attach_gradients,
+    checked_gradients,
+    detach_gradients,
+    mark_updates,
+    with_given,
+)
 from gradir.passes.memory.modes import parse_memory
 from gradir.passes.precision import LossScaleLike, backward, with_master_weights, with_precision
 from gradir.passes.simplification import simplify
@@ -25,6 +33,7 @@ def training_step(
     optimizer: Optimizer,
     loss: str = "loss",
     *,
+    gradients: Gradients | None = None,
     trainable: Parameters | None = None,
     frozen: Parameters = (),
     precision: str = "float32",
@@ -37,6 +46,9 @@ def training_step(
     except those in `frozen`. Both take tensors, names or globs. The outputs are computed before
     the update. A trained parameter of a half type becomes float32, so that no update is lost.
 
+    `gradients` maps parameters, or their names, to the tensors to use as their gradients. The
+    others still get that of the loss. If there are no others, the graph needs no loss.
+
     `precision` is "float32", "float16" or "bfloat16". `loss_scale` is "none", a number, "dynamic",
     "adaptive" or an options object; by default only a graph with float16 in it is scaled, and
     adaptively.
@@ -46,14 +58,26 @@ def training_step(
     """
     if not isinstance(optimizer, Optimizer):
         raise OptionError(f"{optimizer!r} is not an optimizer", hint="try optim.SGD(0.1)")
-    names = _trained_names(graph, _scalar_loss(graph, loss), trainable, frozen)
-    graph = drop_written_forms(_merge_derivatives(graph, loss), keep=[loss])
-    graph = with_master_weights(recognize_attention(graph, keep=[loss]), names)
+    require_graph(graph, "trained")
+    chosen = None if trainable is None else _patterns(trainable)
+    names = _trained_names(graph, chosen, frozen)
+    given = {} if gradients is None else checked_gradients(graph, gradients, names)
+    swept = [name for name in names if name not in given]
+    keep = [loss] if swept or not given or loss != "loss" else []
+    if keep:
+        asked = [name for name in chosen or () if name in swept]
+        require_connected(_scalar_loss(graph, loss), [graph.parameters[name] for name in asked])
+    graph = drop_written_forms(_merge_derivatives(attach_gradients(graph, given), loss), keep)
+    graph = with_master_weights(recognize_attention(graph, keep), names)
     graph = with_precision(graph.replace(memory=parse_memory(memory)), precision)
-    objective, parameters = graph.tensor(loss), [graph.parameters[name] for name in names]
-    found = backward(objective, seed_for(objective), parameters, loss_scale, is_step=True)
-    gradients = _present(parameters, found.gradients, objective, loss)
-    return found.step(graph, _all_updates(graph, optimizer.updates(gradients)))
+    graph, given = detach_gradients(graph, given)
+    parameters, found = [graph.parameters[name] for name in swept], None
+    if swept or not given:
+        objective = graph.tensor(loss)
+        found = backward(objective, seed_for(objective), parameters, loss_scale, is_step=True)
+    found = with_given(found, given, loss_scale)
+    updates = optimizer.updates(_present([*parameters, *given], found.gradients, graph, loss))
+    return found.step(graph, _all_updates(graph, mark_updates(updates, given)))
 
 
 def is_training_step(graph: Graph) -> bool:
@@ -69,14 +93,14 @@ def _merge_derivatives(graph: Graph, loss: str) -> Graph:
 
 
 def _present(
-    parameters: Sequence[Tensor], found: Sequence[Tensor | None], objective: Tensor, loss: str
+    parameters: Sequence[Tensor], found: Sequence[Tensor | None], graph: Graph, loss: str
 ) -> dict[Tensor, Tensor]:
     """The gradient of each parameter that has one."""
     pairs = zip(parameters, found, strict=True)
     gradients = {w: dw for w, dw in pairs if dw is not None}
     if not gradients:
         raise DisconnectedGradientError(
-            f"{loss!r} has no gradient by any trainable parameter", origin=objective.origin
+            f"{loss!r} has no gradient by any trainable parameter", origin=graph.tensor(loss).origin
         )
     return gradients
 
@@ -90,7 +114,6 @@ def _all_updates(graph: Graph, updates: Mapping[Tensor, Tensor]) -> dict[Tensor,
 
 
 def _scalar_loss(graph: Graph, name: str) -> Tensor:
-    require_graph(graph, "trained")
     loss = graph.tensor(name)
     require_differentiable([loss])
     if loss.size != 1:
@@ -101,14 +124,10 @@ def _scalar_loss(graph: Graph, name: str) -> Tensor:
     return loss
 
 
-def _trained_names(
-    graph: Graph, loss: Tensor, trainable: Parameters | None, frozen: Parameters
-) -> list[str]:
+def _trained_names(graph: Graph, trainable: Sequence[str] | None, frozen: Parameters) -> list[str]:
     names = list(graph.parameters)
     if trainable is not None:
-        patterns = _patterns(trainable)
-        names = select_names(patterns, names, "parameter")
-        require_connected(loss, [graph.parameters[name] for name in names if name in patterns])
+        names = select_names(trainable, names, "parameter")
     left_out = set(select_names(_patterns(frozen), graph.variables, "parameter"))
     if left_out and left_out.issuperset(names):
         raise OptionError("every parameter is frozen, so there is nothing to train")

@@ -14,6 +14,7 @@ from gradir.ir import INT64, Array, Graph, GraphError, Target
 from gradir.ir.errors import DeviceError, FeedError, GradirError
 from gradir.ir.options import require_count
 from gradir.passes.batch_growth import refuse_batch_sums
+from gradir.passes.given_gradients import refuse_given_gradients
 from gradir.passes.splitting import SHARD, SHARE, TOTALS, VECTOR, split_step
 from gradir.runtime.bad_indices import rows_of
 from gradir.runtime.batches import (
@@ -61,6 +62,7 @@ class ShardedSession(Session):
         if not step.updates:
             raise GraphError("only a training step can be sharded", hint="use gr.training_step")
         refuse_batch_sums(step)
+        refuse_given_gradients(step)
         self.take_first_state()
 
     @property
