@@ -20,6 +20,7 @@ from gradir.ir.errors import FeedError, GraphError, suggest
 from gradir.ir.leaves import Input, NamedLeaf, Variable, frozen_copy
 from gradir.ir.op import Body
 from gradir.ir.rewrite import rebuild, substitute_tensors, transform
+from gradir.ir.streams import number_streams
 from gradir.ir.target import Target
 from gradir.ir.tensor import Node, Tensor, TensorLike, ops
 from gradir.ir.text import format_graph
@@ -272,7 +273,7 @@ def _in_order(nodes: tuple[Node, ...], order: Sequence[Node]) -> tuple[Node, ...
 def _override_defaults(
     nodes: Sequence[Node], roots: Sequence[Tensor], updates: Mapping[Tensor, Tensor]
 ) -> dict[Tensor, Tensor]:
-    if not (overrides := _overridden_defaults(nodes, updates)):
+    if not (overrides := _overridden_defaults(nodes, updates) | number_streams(nodes)):
         return {}
     return dict(zip(roots, substitute_tensors(roots, overrides), strict=True))
 

@@ -140,7 +140,7 @@ def scan(
     sequences.append(arange(steps))
     trace = Trace([*map(Argument(), first), *map(Argument(is_element=True), sequences)])
     carry, elements = trace.arguments[: len(first)], trace.arguments[len(first) :]
-    with _at_position(elements[-1]):
+    with at_position(elements[-1]):
         following, ys = _checked_pair(step(unflatten(init, carry), unflatten(xs, elements)), init)
     results = [as_tensor(t, old.dtype) for t, old in zip(flatten(following), first, strict=True)]
     results += map(as_tensor, flatten(ys))
@@ -170,12 +170,13 @@ def scan(
 
 
 def loop_positions() -> tuple[Tensor, ...]:
-    """The step's number in each scan whose step is being built, from the outermost inwards."""
+    """The step's number in each loop whose step is being built, from the outermost inwards."""
     return _positions.get()
 
 
 @contextmanager
-def _at_position(position: Tensor) -> Iterator[None]:
+def at_position(position: Tensor) -> Iterator[None]:
+    """Random draws that are built inside differ for each value of the integer `position`."""
     token = _positions.set((*_positions.get(), position))
     try:
         yield

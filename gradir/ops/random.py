@@ -1,7 +1,7 @@
 """Random numbers as a pure function of saved state, so that any step can be replayed.
 
 A draw is a hash of the graph's seed, its step counter, the draw's own stream, and the position.
-Inside a scan, the number of the iteration joins them.
+Inside a loop, the number of the iteration joins them.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import hashlib
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cache
-from numbers import Real
+from numbers import Integral, Real
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -19,12 +19,12 @@ from gradir.ir import (
     Array,
     Assign,
     Dim,
+    DType,
     Emitter,
     Input,
     Node,
     Op,
     OptionError,
-    Origin,
     Scalar,
     Shape,
     ShapeError,
@@ -36,7 +36,8 @@ from gradir.ir import (
     upstream,
 )
 from gradir.ir.leaves import NamedLeaf, frozen_copy
-from gradir.ir.origin import SHARED_SITE, scoped_name
+from gradir.ir.origin import scoped_name
+from gradir.ir.streams import RANDOM_ORIGIN, new_stream
 from gradir.ir.types import broadcast_shapes, require_kind
 from gradir.ops.creation import arange
 from gradir.ops.effects import assign
@@ -46,7 +47,7 @@ from gradir.ops.slicing import split_by_sizes
 from gradir.ops.statistics import wide_type
 
 SEED = "random/seed"
-"""The name of the state that selects all of a graph's masks. No step changes it."""
+"""The name of the state that selects all of a graph's noise. No step changes it."""
 COUNTER = "random/counter"
 """The name of the state that counts a graph's runs."""
 
@@ -78,7 +79,6 @@ class Scramble(Elementwise):
         return x
 
 
-_ORIGIN = Origin("random", "", site=SHARED_SITE)
 _draws_by_leaf: WeakKeyDictionary[Op, Counter[str]] = WeakKeyDictionary()
 _draws_without_leaf: Counter[str] = Counter()
 _loaded_sizes: WeakKeyDictionary[Op, int] = WeakKeyDictionary()
@@ -87,7 +87,7 @@ _loaded_sizes: WeakKeyDictionary[Op, int] = WeakKeyDictionary()
 @cache
 def _shared_state() -> tuple[Tensor, Tensor]:
     """Nodes never change, so all graphs share these. Each session has its own copy of the state."""
-    with derived_from(_ORIGIN):
+    with derived_from(RANDOM_ORIGIN):
         zero = frozen_copy(np.int64(0))
         seed, counter = (
             Variable(n, zero, trainable=False, is_default=True)() for n in (SEED, COUNTER)
@@ -98,13 +98,13 @@ def _shared_state() -> tuple[Tensor, Tensor]:
 @cache
 def _counted(counter: Tensor) -> Tensor:
     """The counter, with the effect that any run which reads it advances it."""
-    with derived_from(_ORIGIN):
+    with derived_from(RANDOM_ORIGIN):
         return assign(counter, counter + 1, carrier=counter)
 
 
 @cache
 def _key_of(seed: Tensor, count: Tensor) -> Tensor:
-    with derived_from(_ORIGIN):
+    with derived_from(RANDOM_ORIGIN):
         return seed.astype("uint64") * _PER_SEED + count.astype("uint64") * _PER_STEP
 
 
@@ -190,10 +190,25 @@ def keep_mask(
 def uniform(type: TensorType, stream: str) -> Tensor:
     """Independent floats between 0 and 1, never either. Draws of one name give the same numbers."""
     key = _for_this_iteration(_key_of(*_shared_state()))
-    bits = np.finfo(type.dtype).nmant
-    steps = _hashes(type.size, _stream_named(stream), key) // 2 ** (64 - bits)
-    fractions: Tensor = (steps.astype(wide_type(type).dtype) + 0.5) * 2.0**-bits
-    return fractions.astype(type.dtype).reshape(type.shape)
+    hashes = _hashes(type.size, _stream_named(stream), key)
+    values = fractions(hashes, np.finfo(type.dtype).nmant, wide_type(type).dtype)
+    return values.astype(type.dtype).reshape(type.shape)
+
+
+def draw(shape: Shape, seed: int | None = None) -> Tensor:
+    """Independent uniform uint64 values, from a new stream."""
+    if seed is not None and not isinstance(seed, Integral):
+        raise OptionError(f"seed must be an integer, not {seed!r:.60}")
+    key = Scramble()(_for_this_iteration(_key_of(*_shared_state())))
+    key = Scramble()(key + new_stream() * _PER_CELL)
+    return _hashes(product(shape), _stream_named(f"{seed}"), key).reshape(shape)
+
+
+def fractions(hashes: Tensor, bits: int, dtype: DType) -> Tensor:
+    """The highest `bits` of each hash, as the middle of one of 2**bits steps from 0 to 1."""
+    steps: Tensor = hashes // 2 ** (64 - bits)
+    middles: Tensor = (steps.astype(dtype) + 0.5) * 2.0**-bits
+    return middles
 
 
 def dropout(x: Tensor, rate: float, shape: Shape | None = None, seed: int | None = None) -> Tensor:

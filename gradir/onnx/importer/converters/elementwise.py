@@ -9,6 +9,7 @@ from onnx import TensorProto
 
 from gradir import ops
 from gradir.ir import FLOAT64, Tensor
+from gradir.ir.streams import new_stream
 from gradir.onnx.importer.matching import broadcastable
 from gradir.onnx.importer.node import OnnxNode, Value
 from gradir.onnx.importer.table import imports
@@ -106,6 +107,8 @@ def _selects_rows(condition: Tensor, x: Tensor, axis: int) -> bool:
 
 @imports("Identity")
 def _identity(node: OnnxNode, x: Value) -> Value:
+    if node.written_for == "Stream" and isinstance(x, Tensor):
+        return new_stream(node.integer(x, "number"))
     is_stop = node.written_for == "StopGradient" and isinstance(x, Tensor)
     return ops.stop_gradient(x) if is_stop else x
 
