@@ -2,6 +2,7 @@
 
 from gradir.passes.plan import Plan
 from gradir.runtime.checkpoints import load_checkpoint, save_checkpoint
+from gradir.runtime.datasets import Dataset
 from gradir.runtime.loading import CudaOptions
 from gradir.runtime.metrics import evaluate
 from gradir.runtime.profiling import Profile, profile
@@ -11,6 +12,7 @@ from gradir.runtime.training import train
 
 __all__ = [
     "CudaOptions",
+    "Dataset",
     "Plan",
     "Profile",
     "Session",

@@ -2,30 +2,47 @@
 
 from __future__ import annotations
 
+import errno
 import io
+import math
+import mmap
+import shutil
+import struct
+import tempfile
 import warnings
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 import safetensors
 import safetensors.numpy
 
 from gradir.files import PathLike, write_atomically
-from gradir.ir import BFLOAT16, FLOAT32, Array
+from gradir.ir import BFLOAT16, FLOAT32, Array, DType
 from gradir.ir.errors import FileError, GradirError, first_line
+from gradir.runtime.scanning import blocks
 
 SUFFIXES = (".npz", ".npy", ".safetensors")
 _ZIP_MAGIC = b"PK"
-_SAFETENSORS_TYPES = {"BOOL", "BF16", "F16", "F32", "F64"}
-_SAFETENSORS_TYPES |= {f"{kind}{bits}" for kind in "IU" for bits in (8, 16, 32, 64)}
+_ZIP_LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the two fields after it
+_SAFETENSORS_TYPES: dict[str, DType] = {"BOOL": np.dtype(bool), "BF16": BFLOAT16}
+_SAFETENSORS_TYPES |= {f"F{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)}
+_SAFETENSORS_TYPES |= {
+    f"{kind.upper()}{8 * size}": np.dtype(f"<{kind}{size}")
+    for kind in "iu"
+    for size in (1, 2, 4, 8)
+}
+_MOST_LOADED_BYTES = 2**27
+_CHUNK_BYTES = 2**20
 
 
 def read_arrays(path: PathLike) -> dict[str, Array]:
     """The arrays in a file, whatever its suffix. A lone array has the name "".
 
+    A large file is mapped, so that it may be larger than the memory.
     An array of pickled objects is not read: it comes with its shape, and holds only None.
     """
     path = Path(path)
@@ -33,11 +50,11 @@ def read_arrays(path: PathLike) -> dict[str, Array]:
         start = file.read(64)
     # Safetensors has no magic number, and may happen to start with another format's.
     if _is_safetensors(path):
-        return read_safetensors(path)[0]
+        return _read_safetensors_data(path)
     if start.startswith(_ZIP_MAGIC):
         return _read_npz(path)
     if start.startswith(np.lib.format.MAGIC_PREFIX):
-        with _reading(path, "a .npy file"):  # mapped, so that it may be larger than the memory
+        with _reading(path, "a .npy file"):
             return {"": np.load(path, mmap_mode="r", allow_pickle=False)}
     if start.startswith(b"version https://git-lfs"):
         raise FileError(f"{path} is a Git LFS pointer, not the data", hint="run git lfs pull")
@@ -48,19 +65,22 @@ def read_arrays(path: PathLike) -> dict[str, Array]:
 
 
 def read_safetensors(path: Path) -> tuple[dict[str, Array], dict[str, str]]:
-    """The arrays and the metadata. bfloat16 becomes float32."""
+    """The arrays, as read-only maps of the file, and the metadata."""
     with (
         _reading(path, "a safetensors file"),
-        path.open("rb"),  # the library's own errors do not say why a file cannot be opened
+        path.open("rb") as raw,  # the library's own errors do not say why a file cannot be opened
         safetensors.safe_open(path, "np") as file,
     ):
-        arrays = {}
-        for name in sorted(file.keys()):
-            if (code := file.get_slice(name).get_dtype()) not in _SAFETENSORS_TYPES:
+        # The library would copy each array. It has checked that they fill the file's end.
+        content, arrays = _mapped(raw), {}
+        for name in reversed(file.offset_keys()):
+            entry = file.get_slice(name)
+            if (code := entry.get_dtype()) not in _SAFETENSORS_TYPES:
                 raise FileError(f"{path} holds {code} values, which gradir cannot read")
-            array = file.get_tensor(name)
-            arrays[name] = array.astype(FLOAT32) if array.dtype == BFLOAT16 else array
-        return arrays, file.metadata() or {}
+            dtype, shape = _SAFETENSORS_TYPES[code], entry.get_shape()
+            content, cells = np.split(content, [content.size - math.prod(shape) * dtype.itemsize])
+            arrays[name] = cells.view(dtype).reshape(shape)
+        return dict(sorted(arrays.items())), file.metadata() or {}
 
 
 def write_arrays(path: PathLike, arrays: Mapping[str, Array]) -> None:
@@ -86,33 +106,86 @@ def require_array_path(path: Path, count: int) -> None:
         raise FileError(f"{path} can hold one array, not {count}", hint="end it in .npz")
 
 
+def _read_safetensors_data(path: Path) -> dict[str, Array]:
+    """bfloat16 becomes float32."""
+    arrays, _ = read_safetensors(path)
+    is_large = sum(array.nbytes for array in arrays.values()) > _MOST_LOADED_BYTES
+    for name, array in arrays.items():
+        if not is_large:
+            arrays[name] = array.astype(FLOAT32 if array.dtype == BFLOAT16 else array.dtype)
+        elif array.dtype == BFLOAT16 and array.size:
+            with _unpacking(path, "holds bfloat16", "float16 or float32") as file:
+                file.writelines(block.astype(FLOAT32).data for block in blocks(array))
+                arrays[name] = _mapped(file).view(FLOAT32).reshape(array.shape)
+    return arrays
+
+
 def _read_npz(path: Path) -> dict[str, Array]:
-    with _reading(path, "a .npz file"), path.open("rb") as file, np.load(file) as archive:
-        if any(name.endswith("data.pkl") for name in archive.files):
+    with _reading(path, "a .npz file"), path.open("rb") as file, zipfile.ZipFile(file) as archive:
+        members = archive.infolist()
+        if any(member.filename.endswith("data.pkl") for member in members):
             hint = "save its tensors with numpy.savez or safetensors"
             raise FileError(f"{path} was pickled by torch.save", hint=hint)
+        is_large = sum(member.file_size for member in members) > _MOST_LOADED_BYTES
         arrays = {}
-        for name in archive.files:
-            try:
-                member = archive[name]
-            except ValueError as error:
-                if not _is_pickled(error):
-                    raise
-                member = _unread(archive.zip, name)  # harmless, unless an input needs it
-            if isinstance(member, np.ndarray):
-                arrays[name] = member
+        for member in members:
+            with archive.open(member) as stream:
+                if stream.read(len(np.lib.format.MAGIC_PREFIX)) != np.lib.format.MAGIC_PREFIX:
+                    continue
+                stream.seek(0)
+                shape, is_fortran, dtype = _read_header(stream)
+                if dtype.hasobject:  # harmless, unless an input needs it
+                    array = np.broadcast_to(np.array(None), shape)
+                elif is_large and member.file_size > _CHUNK_BYTES:
+                    cells = _map_rest(path, file, member, stream)
+                    array = cells.view(dtype).reshape(shape, order="F" if is_fortran else "C")
+                else:
+                    stream.seek(0)
+                    array = np.lib.format.read_array(stream)
+            arrays[member.filename.removesuffix(".npy")] = array
     if all(array.dtype.hasobject for array in arrays.values()):
         raise FileError(f"{path} holds no arrays of numbers")
     return arrays
 
 
-def _unread(archive: zipfile.ZipFile, name: str) -> Array:
-    with archive.open(f"{name}.npy") as member:
-        is_old = np.lib.format.read_magic(member) == (1, 0)
-        read = (
-            np.lib.format.read_array_header_1_0 if is_old else np.lib.format.read_array_header_2_0
-        )
-        return np.broadcast_to(np.array(None), read(member)[0])
+def _read_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, DType]:
+    if np.lib.format.read_magic(stream) == (1, 0):
+        return np.lib.format.read_array_header_1_0(stream)
+    return np.lib.format.read_array_header_2_0(stream)
+
+
+def _map_rest(path: Path, file: IO[bytes], member: zipfile.ZipInfo, stream: IO[bytes]) -> Array:
+    """The bytes of an archive's member that its `stream` has not yet given."""
+    if member.compress_type != zipfile.ZIP_STORED:
+        with _unpacking(path, "is compressed", "numpy.savez, not savez_compressed") as unpacked:
+            shutil.copyfileobj(stream, unpacked, _CHUNK_BYTES)
+            return _mapped(unpacked)
+    done = stream.tell()
+    while stream.read(_CHUNK_BYTES):  # zipfile compares the checksum at the end
+        pass
+    content = _mapped(file)[member.header_offset :]
+    start = _ZIP_LOCAL_HEADER.size + sum(_ZIP_LOCAL_HEADER.unpack_from(content.data))
+    return content[start + done : start + member.file_size]
+
+
+def _mapped(file: IO[bytes]) -> Array:
+    """The file's bytes. They stay readable after it is closed."""
+    file.flush()
+    return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+
+
+@contextmanager
+def _unpacking(path: Path, cause: str, remedy: str) -> Iterator[IO[bytes]]:
+    """A nameless file for an array that cannot be mapped where it is."""
+    folder, hint = tempfile.gettempdir(), f"to use it in place, save it with {remedy}"
+    try:
+        with tempfile.TemporaryFile() as file:
+            message = f"{path} is large and {cause}, so it is unpacked in {folder}; {hint}"
+            warnings.warn(message, stacklevel=1)
+            yield file
+    except OSError as error:
+        message = f"{path} {cause}, and cannot be unpacked in {folder}: {error.strerror}"
+        raise FileError(message, hint=f"{hint}; or set TMPDIR") from None
 
 
 def _is_safetensors(path: Path) -> bool:
@@ -130,15 +203,20 @@ def _is_pickled(error: Exception) -> bool:
 @contextmanager
 def _reading(path: Path, what: str) -> Iterator[None]:
     try:
-        with warnings.catch_warnings(action="ignore"):  # NumPy parses headers as Python source
+        with warnings.catch_warnings():
+            for category in (SyntaxWarning, DeprecationWarning):  # NumPy parses headers as Python
+                warnings.simplefilter("ignore", category)
             yield
-    except GradirError:
+    except (GradirError, Warning):
         raise
     except (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError) as error:
         raise FileError(f"cannot read {path}: {error.strerror}") from None
     except MemoryError:
         raise FileError(f"{path} is damaged, or too large for this machine's memory") from None
     except Exception as error:  # zipfile, zlib, ast and safetensors each have their own
+        if getattr(error, "errno", None) == errno.ENOMEM or "os error 12" in str(error):
+            hint = "lift the limit on the address space (ulimit -v): a map needs no memory"
+            raise FileError(f"cannot map {path} into memory", hint=hint) from None
         if _is_pickled(error):
             hint = "save arrays of numbers with numpy.savez"
             raise FileError(f"{path} holds pickled Python objects", hint=hint) from None

@@ -45,7 +45,7 @@ class Checkpoint:
                 f"{path} is a checkpoint of format {metadata[_VERSION_KEY]!r}, not {VERSION}",
                 hint="a newer gradir may read it",
             )
-        checkpoint = cls(state, metadata.get(_RUN_KEY, ""))
+        checkpoint = cls({k: x.copy() for k, x in state.items()}, metadata.get(_RUN_KEY, ""))
         if checkpoint._checksum() != metadata.get(_CHECKSUM_KEY):
             raise FileError(f"{path} is damaged: its checksum does not match its content")
         return checkpoint

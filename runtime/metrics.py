@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from gradir.ir import Array, Graph, GraphError
 from gradir.passes.training import is_training_step
 from gradir.runtime.bad_indices import rows_of
-from gradir.runtime.batches import Batch, Data, as_batches, batch_size_of
+from gradir.runtime.batches import Batch, batch_size_of
+from gradir.runtime.epochs import Data, as_batches
 from gradir.runtime.session import Session
 from gradir.runtime.steps import scalar_outputs
 

@@ -19,7 +19,9 @@ from gradir.ir.errors import FeedError, GradirError
 from gradir.ir.options import require_count
 from gradir.optim.optimizer import STEP_COUNT
 from gradir.runtime.bad_indices import rows_of
-from gradir.runtime.batches import Batch, Batches, Data, as_batches, batch_size_of, fixed_batch_size
+from gradir.runtime.batches import Batch, batch_size_of, fixed_batch_size
+from gradir.runtime.datasets import Dataset
+from gradir.runtime.epochs import Batches, Data, as_batches
 from gradir.runtime.interrupts import deferred_interrupts
 from gradir.runtime.metrics import Means, measure, require_evaluation
 from gradir.runtime.progress import ProgressBar
@@ -76,7 +78,7 @@ def train(
         validator = _Validator(
             *validation, batch_size and max(batch_size // (shards or 1), 1), ranks
         )
-    if seed and not (shuffle and isinstance(data, Mapping)):
+    if seed and not (shuffle and isinstance(data, Mapping | Dataset)):
         warnings.warn("seed has no effect, since the loop does not shuffle this data", stacklevel=2)
     with ExitStack() as stack:
         file = None
@@ -104,7 +106,7 @@ class _Validator:
     def __init__(self, session: Session, data: Data, batch_size: int | None, ranks: Ranks) -> None:
         require_evaluation(session)
         self._session, self._ranks = session, ranks
-        is_free = isinstance(data, Mapping) and not fixed_batch_size(session.graph.inputs)
+        is_free = isinstance(data, Mapping | Dataset) and not fixed_batch_size(session.graph.inputs)
         size = batch_size if is_free else None
         self._batches = as_batches(data, session.graph.inputs, size)
 
