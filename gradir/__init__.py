@@ -11,7 +11,16 @@ from gradir.autodiff import (
     jvp,
     prevent_gradient,
 )
-from gradir.ir import Emitter, Graph, Op, Tensor, TensorType, register_gradient, scope
+from gradir.ir import (
+    Emitter,
+    Graph,
+    Op,
+    Tensor,
+    TensorType,
+    register_batching,
+    register_gradient,
+    scope,
+)
 from gradir.ir.errors import (
     DeviceError,
     DisconnectedGradientError,
@@ -119,6 +128,7 @@ from gradir.ops import (
     tanh,
     transpose,
     var,
+    vmap,
     where,
     zeros,
     zeros_like,
@@ -232,6 +242,7 @@ __all__ = [
     "prevent_gradient",
     "prod",
     "random",
+    "register_batching",
     "register_gradient",
     "reshape",
     "round",
@@ -263,6 +274,7 @@ __all__ = [
     "transpose",
     "var",
     "view",
+    "vmap",
     "where",
     "zeros",
     "zeros_like",

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias, overload
+from typing import Any, overload
 
 from gradir import ops
+from gradir.autodiff.basis import map_basis
 from gradir.autodiff.reverse import gradients, pull_back_or_zeros, require_differentiable, seed_for
 from gradir.autodiff.sweep import pull_back
 from gradir.ir import Dim, Role, ShapeError, Tensor, TensorLike, derived_from
+from gradir.ir.dims import never_negative
+from gradir.ir.errors import GradientError
 from gradir.ops.elementwise import Identity
+from gradir.ops.slicing import split_by_sizes
 
-LinearMap: TypeAlias = Callable[[Tensor], list[Tensor]]
-MAX_UNROLLED_ROWS = 4
+_LARGEST_SQUARE = 1 << 14
+"""A Jacobian with more rows and more columns than this would take over a gigabyte."""
 
 
 def jvp(
@@ -42,18 +46,15 @@ def jacobian(y: Tensor, xs: Iterable[Tensor]) -> list[Tensor]: ...
 def jacobian(y: Tensor, xs: Tensor | Iterable[Tensor]) -> Tensor | list[Tensor]:
     """For each x, the derivative of every element of `y` by every one of x: `y.shape + x.shape`.
 
-    A scan takes one step per element of `y`, or of `xs` if those are known to be fewer.
+    It takes a backward pass for each element of `y`, or a forward pass for each element of `xs` if
+    those are fewer. The passes are batched, in chunks of bounded memory.
     """
     if isinstance(xs, Tensor):
         return jacobian(y, [xs])[0]
     xs = list(xs)
     require_differentiable([y, *xs])
     with derived_from(y.origin.as_role(Role.GRADIENT)):
-        if _is_fewer(sum(x.size for x in xs), y.size):
-            blocks = [_by_columns(y, x) for x in xs]
-        else:
-            blocks = _map_basis(y, lambda g: pull_back_or_zeros([(y, g)], xs))
-        return [block.reshape(y.shape + x.shape) for block, x in zip(blocks, xs, strict=True)]
+        return _in_cheaper_direction(y, xs) if xs else []
 
 
 @overload
@@ -81,26 +82,39 @@ def _push_forward(y: Tensor, xs: Sequence[Tensor]) -> Callable[[Sequence[Tensor]
     return push
 
 
-def _by_columns(y: Tensor, x: Tensor) -> Tensor:
-    push = _push_forward(y, [x])
-    return ops.moveaxis(_map_basis(x, lambda tangent: [push([tangent])])[0], 0, -1)
+def _in_cheaper_direction(y: Tensor, xs: Sequence[Tensor]) -> list[Tensor]:
+    rows, columns = y.size, sum(x.size for x in xs)
+    if never_negative(columns - rows) or _is_surely_larger(columns, rows):
+        return _by_rows(y, xs)
+    try:
+        if never_negative(rows - columns) or _is_surely_larger(rows, columns):
+            return _by_columns(y, xs)
+        has_more_rows = ops.constant(rows - columns) > 0
+        return list(ops.cond(has_more_rows, _by_columns, _by_rows, y, xs))
+    except GradientError:  # columns need the gradients of gradients, which an op may lack
+        return _by_rows(y, xs)
 
 
-def _map_basis(like: Tensor, function: LinearMap) -> list[Tensor]:
-    """The results of `function`, stacked, for each unit vector of the type of `like`."""
-    positions = ops.arange(like.size)
-
-    def row(index: TensorLike) -> list[Tensor]:
-        return function(ops.equal(positions, index).astype(like.dtype).reshape(like.shape))
-
-    if isinstance(like.size, int) and 0 < like.size <= MAX_UNROLLED_ROWS:
-        return [ops.stack(rows) for rows in zip(*map(row, range(like.size)), strict=True)]
-    return list(ops.scan(lambda _, index: (None, row(index)), None, positions)[1])
+def _is_surely_larger(fixed: Dim, named: Dim) -> bool:
+    return isinstance(fixed, int) and not isinstance(named, int) and fixed > _LARGEST_SQUARE
 
 
-def _is_fewer(a: Dim, b: Dim) -> bool:
-    """A fixed size counts as less than one that varies."""
-    return isinstance(a, int) and (not isinstance(b, int) or a < b)
+def _by_rows(y: Tensor, xs: Sequence[Tensor]) -> list[Tensor]:
+    blocks = map_basis(lambda g: pull_back_or_zeros([(y, g.reshape(y.shape))], xs), y.size, y.dtype)
+    return [block.reshape(y.shape + x.shape) for block, x in zip(blocks, xs, strict=True)]
+
+
+def _by_columns(y: Tensor, xs: Sequence[Tensor]) -> list[Tensor]:
+    distinct = list(dict.fromkeys(xs))
+    push, sizes = _push_forward(y, distinct), [x.size for x in distinct]
+
+    def column(unit: Tensor) -> list[Tensor]:
+        parts = zip(split_by_sizes(unit, sizes, 0), distinct, strict=True)
+        return [push([part.astype(x.dtype).reshape(x.shape) for part, x in parts])]
+
+    (columns,) = map_basis(column, sum(sizes), y.dtype)
+    blocks = dict(zip(distinct, split_by_sizes(columns, sizes, 0), strict=True))
+    return [ops.moveaxis(blocks[x], 0, -1).reshape(y.shape + x.shape).astype(x.dtype) for x in xs]
 
 
 def _with_tangents(

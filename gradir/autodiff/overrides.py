@@ -4,14 +4,28 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from gradir import ops
 from gradir.autodiff.control import per_output
-from gradir.ir import Array, Emitter, Graph, Op, Tensor, TensorLike, TensorType, register_gradient
+from gradir.ir import (
+    Array,
+    Emitter,
+    Graph,
+    Op,
+    Tensor,
+    TensorLike,
+    TensorType,
+    register_batching,
+    register_gradient,
+)
 from gradir.ir.errors import GradientError
+from gradir.ir.graph import body_graph
+from gradir.ir.leaves import placeholders
 from gradir.ir.origin import current_origin
+from gradir.ops.batch_axis import count_examples, repeat_for_each
+from gradir.ops.batching import batch_body, is_mapped
 from gradir.ops.bodies import Argument, Trace, inline
 from gradir.ops.elementwise import Identity
 from gradir.ops.nesting import flatten, map_nested, unflatten
@@ -34,6 +48,11 @@ class PreventGradient(Op):
 @register_gradient(PreventGradient, linear=True)
 def _prevented_gradient(op: PreventGradient, g: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]:
     raise GradientError(f"cannot differentiate {x.describe()}: {op.message}", origin=y.origin)
+
+
+@register_batching(PreventGradient)
+def _batch_prevented(op: PreventGradient, x: Tensor) -> Tensor:
+    return op(x)
 
 
 @dataclass(frozen=True)
@@ -79,6 +98,23 @@ def _custom_gradient(
     gs = [ops.zeros_like(result) if given is None else given for given, result in pairs]
     found = inline(op.backward, [*gs, *results, *operands[first_capture:]])
     return [*[None] * op.count, *found, *[None] * (len(operands) - first_other)]
+
+
+@register_batching(CustomGradient)
+def _batch_custom(
+    op: CustomGradient, *operands: Tensor, mapped: Sequence[bool]
+) -> Sequence[Tensor]:
+    """Each example gets its own gradient, and a shared argument gets the sum of them."""
+    count, first_other = count_examples(operands, mapped), op.count + len(op.backward.outputs)
+    pairs = zip(operands[: op.count], mapped, strict=False)
+    results = [y if m else repeat_for_each(y, count) for y, m in pairs]
+    captures = operands[first_other + op.closed_over :]
+    inputs = placeholders(x.type for x in (*results, *results, *captures))
+    found = zip(batch_body(op.backward, inputs, count), op.backward.outputs.values(), strict=True)
+    each = [new if is_mapped(new, old) else repeat_for_each(new, count) for new, old in found]
+    gradients = [dx if m else dx.sum(0) for dx, m in zip(each, mapped[op.count :], strict=False)]
+    batched = replace(op, backward=body_graph(inputs, gradients))
+    return batched.apply(*results, *operands[op.count :])
 
 
 def prevent_gradient(x: TensorLike, message: str) -> Tensor:

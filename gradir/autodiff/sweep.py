@@ -15,6 +15,7 @@ from gradir.ir import (
     Node,
     Role,
     Tensor,
+    Trait,
     derived_from,
     register_gradient,
     upstream,
@@ -184,11 +185,28 @@ def _fit(part: Tensor | Masked, operand: Tensor, node: Node) -> Tensor | Masked:
         return part
     if value.dtype == operand.dtype:
         with suppress(ShapeError):
-            return ops.sum_to(apply_mask(part), operand.shape)
+            total = ops.sum_to(apply_mask(part), operand.shape)
+            if isinstance(part, Masked) and _may_have_nan_slope(operand):
+                return Masked(total, _any_to(part.mask, operand))
+            return total
     raise GradientError(
         f"the gradient rule of {node.op.kind} gave {value.type} for an operand {operand.type}",
         origin=node.origin,
     )
+
+
+def _may_have_nan_slope(x: Tensor) -> bool:
+    """Whether a mask on its gradient would reach an elementwise op such as a root or a quotient."""
+    chain = upstream([x], operands=lambda n: n.inputs if isinstance(n.op, Elementwise) else ())
+    return any(isinstance(n.op, Elementwise) and Trait.CHEAP not in n.op.traits for n in chain)
+
+
+def _any_to(mask: Tensor, x: Tensor) -> Tensor:
+    """Whether the mask holds for any of the copies that broadcasting made of each element of x."""
+    sizes = ((1,) * mask.ndim + x.shape)[x.ndim :]
+    axes = [axis for axis, size in enumerate(sizes) if size != mask.shape[axis] != 1]
+    held = ops.any(mask, axes, keepdims=True) if axes else mask
+    return held.reshape(held.shape[max(mask.ndim - x.ndim, 0) :])
 
 
 def _unimplemented(nodes: Sequence[Node]) -> UnimplementedGradientError:

@@ -1,5 +1,6 @@
 """The intermediate representation: types, nodes, graphs, and the drivers that walk them."""
 
+from gradir.ir.batching import register_batching
 from gradir.ir.composite import Composite
 from gradir.ir.dims import Dim, DimLike, Shape, Symbolic, as_dim, as_shape, ceil_divide, product
 from gradir.ir.effects import Assign, Check

@@ -59,11 +59,16 @@ def bypass(graph: Graph, kind: type[Effect]) -> Graph:
 
 
 def substitute_tensors(
-    results: Sequence[Tensor], replacements: Mapping[Tensor, Tensor]
+    results: Sequence[Tensor],
+    replacements: Mapping[Tensor, Tensor],
+    replace: Replacer = lambda node, operands: None,
 ) -> list[Tensor]:
-    """`results`, computed from the replacements. Nodes that do not depend on them are shared."""
+    """`results`, computed from the replacements. Nodes that do not depend on them are shared.
+
+    `replace` is offered each node on the way, as in `transform`.
+    """
     nodes = upstream(results, stop=replacements)
-    new = _replay(nodes, dict(replacements), lambda node, operands: None)
+    new = _replay(nodes, dict(replacements), replace)
     return [new[tensor] for tensor in results]
 
 

@@ -15,6 +15,8 @@ class Trait(Flag):
     """The result is the first operand's elements in the same order, so it needs no copy."""
     REDUCES = auto()
     """It folds the axes `axes` to size 1, by `combine`, starting from `identity`."""
+    ALONG_AXES = auto()
+    """It works along `axis` or `axes`, and treats each position along the other axes alone."""
     CHEAP = auto()
     """An element takes a few instructions, so recomputing it costs less than storing it."""
     EXACT = auto()

@@ -2,6 +2,8 @@
 
 from gradir.ops import (
     activation,
+    batched_control,
+    batched_convolution,
     blocking,
     calling,
     convolution,
@@ -67,6 +69,7 @@ from gradir.ops.elementwise import (
 from gradir.ops.gather import take, take_along_axis
 from gradir.ops.indexing import getitem
 from gradir.ops.looping import scan
+from gradir.ops.mapping import vmap
 from gradir.ops.products import matmul
 from gradir.ops.reduction import all, any, argmax, argmin, max, mean, min, sum, sum_to
 from gradir.ops.scatter import scatter_add

@@ -29,7 +29,7 @@ from gradir.ops.slicing import concatenate, split_by_sizes
 
 @dataclass(frozen=True)
 class CumSum(Op):
-    traits = Trait.FINITE_AT_ZERO
+    traits = Trait.ALONG_AXES | Trait.FINITE_AT_ZERO
     axis: int
     exclusive: bool
     reverse: bool
@@ -59,7 +59,7 @@ def _cumsum_gradient(op: CumSum, g: Tensor, y: Tensor, x: Tensor) -> tuple[Tenso
 class Prod(Reduction):
     """Serves sizes that are not known yet. Others are multiplied out pairwise."""
 
-    traits = Trait.FINITE_AT_ZERO
+    traits = Trait.ALONG_AXES | Trait.FINITE_AT_ZERO
     function = np.prod
 
 

@@ -75,7 +75,7 @@ register_zero_gradient(Step)
 class AlongAxis(Op):
     """A float function of each vector along `axis`, with a result of the same shape."""
 
-    traits = Trait.FINITE_AT_ZERO
+    traits = Trait.ALONG_AXES | Trait.FINITE_AT_ZERO
     axis: int
 
     def infer(self, x: TensorType) -> TensorType:

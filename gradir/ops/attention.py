@@ -10,9 +10,18 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gradir.ir import Composite, ShapeError, Tensor, TensorType, Trait, register_gradient
+from gradir.ir import (
+    Composite,
+    ShapeError,
+    Tensor,
+    TensorType,
+    Trait,
+    register_batching,
+    register_gradient,
+)
 from gradir.ir.types import broadcast_shapes, common_dtype, require_kind
 from gradir.ops.activation import Softmax
+from gradir.ops.batch_axis import aligned, first_mapped
 from gradir.ops.creation import arange, constant
 from gradir.ops.elementwise import where
 from gradir.ops.products import MatMul
@@ -123,6 +132,20 @@ def _attention_gradient(
         ):
             parts[index] = part if (first := parts[index]) is None else first + part
     return parts
+
+
+@register_batching(Attention)
+def _batch_attention(op: Attention, *operands: Tensor, mapped: Sequence[bool]) -> list[Tensor]:
+    examples = (x.type.with_shape(x.shape[m:]) for x, m in zip(operands, mapped, strict=True))
+    results = zip(op.apply(*first_mapped(operands, mapped)), op.infer(*examples), strict=True)
+    return [y.reshape(y.shape[0], *example.shape) for y, example in results]
+
+
+@register_batching(AttentionGradient)
+def _batch_attention_gradient(op: AttentionGradient, *operands: Tensor) -> list[Tensor]:
+    found = op.apply(*aligned(operands, [True] * len(operands)))
+    _, q, k, v, _, _, *bias = operands
+    return [dx.reshape(x.shape) for dx, x in zip(found, (q, k, v, *bias), strict=False)]
 
 
 def causal_mask(q: Tensor, k: Tensor) -> Tensor:

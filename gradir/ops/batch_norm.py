@@ -89,6 +89,8 @@ class BatchNormGradient(OverBatch):
     reach x through them.
     """
 
+    traits = Trait.ALONG_AXES
+
     def infer(
         self, g: TensorType, x: TensorType, *per_channel: TensorType
     ) -> tuple[TensorType, ...]:

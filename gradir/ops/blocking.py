@@ -19,8 +19,10 @@ from gradir.ir import (
     Trait,
     ceil_divide,
     product,
+    register_batching,
     register_gradient,
 )
+from gradir.ops.batch_axis import next_axes
 from gradir.ops.creation import arange
 from gradir.ops.elementwise import where
 from gradir.ops.gather import transpose_by_rows
@@ -190,3 +192,8 @@ def _reblock_gradient(op: Reblock, g: Tensor, y: Tensor, x: Tensor) -> tuple[Ten
     dx = replace(op, source=op.target, target=op.source)(g).reshape(x.shape)
     # The padding may hold anything, log(0) included; the mask keeps that out of the gradient.
     return (dx if op.source.is_exact(op.size) else Masked(dx, op.true_cells(x)),)
+
+
+@register_batching(Reblock)
+def _batch_reblock(op: Reblock, x: Tensor) -> Tensor:
+    return replace(op, axes=next_axes(op.axes), batch_axis=op.batch_axis + 1)(x)

@@ -44,7 +44,7 @@ class Argument(StopGradient):
 
     def evaluate(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise GraphError(
-            "a tensor from inside a scan's step or a custom gradient is used outside of it",
+            "a tensor from inside a loop, vmap or a custom gradient is used outside of it",
             hint="return it from the function",
         )
 

@@ -7,7 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from gradir.ir import Array, Emitter, Op, ShapeError, Tensor, TensorType, Trait, register_gradient
+from gradir.ir import (
+    Array,
+    Emitter,
+    Op,
+    ShapeError,
+    Tensor,
+    TensorType,
+    Trait,
+    register_batching,
+    register_gradient,
+)
 from gradir.ir.types import require_kind
 from gradir.ops.creation import arange
 from gradir.ops.elementwise import where
@@ -45,3 +55,8 @@ def _det_gradient(op: Det, g: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]:
     minors = swapaxes(take(take(x, others, -2), others, -1), -3, -2)
     signs = (1 - (cells[:, None] + cells) % 2 * 2).astype(x.dtype)
     return (g * signs * op(minors),)
+
+
+@register_batching(Det)
+def _batch_det(op: Det, x: Tensor) -> Tensor:
+    return op(x)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -14,6 +15,7 @@ from gradir.ir import (
     Tensor,
     TensorType,
     Trait,
+    register_batching,
     register_gradient,
 )
 from gradir.ops.arithmetic import Add, Sub
@@ -56,6 +58,11 @@ def _fence_gradient(
     op: Fence, g: Tensor, y: Tensor, x: Tensor, *awaited: Tensor
 ) -> tuple[Tensor | None, ...]:
     return (g, *[None] * len(awaited))
+
+
+@register_batching(Fence)
+def _batch_fence(op: Fence, *operands: Tensor, mapped: Sequence[bool]) -> Tensor:
+    return op(*operands)
 
 
 def restore_fence(tensor: Tensor) -> Tensor:

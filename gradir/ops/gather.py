@@ -11,6 +11,7 @@ from gradir.ir import (
     INDEX_MAP,
     INT64,
     Array,
+    Composite,
     Dim,
     Emitter,
     Indices,
@@ -24,11 +25,13 @@ from gradir.ir import (
     TensorType,
     Trait,
     product,
+    register_batching,
     register_gradient,
 )
 from gradir.ir.types import broadcast_shapes, normalize_axis, require_kind
+from gradir.ops.batch_axis import along_next_axes
 from gradir.ops.creation import arange, as_tensor
-from gradir.ops.shape import broadcast_to, transpose
+from gradir.ops.shape import Reshape, broadcast_to, moveaxis, transpose
 from gradir.ops.slicing import replace_at
 
 
@@ -66,6 +69,19 @@ def add_slices(slices: Tensor, indices: Tensor, shape: Shape, axis: int) -> Tens
     rows = slices.reshape(replace_at(shape, axis, indices.size))
     column = indices.reshape(replace_at([1] * len(shape), axis, indices.size))
     return ScatterAdd(axis, shape[axis])(rows, broadcast_to(column, rows.shape))
+
+
+@register_batching(Take)
+def _batch_take(op: Take, x: Tensor, indices: Tensor, *, mapped: Sequence[bool]) -> Tensor:
+    if not mapped[0]:
+        return moveaxis(op(x, indices), op.axis, 0)
+    axis = op.axis + 1
+    if not mapped[1]:
+        return Take(axis)(x, indices)
+    count, *picks = indices.shape
+    column = indices.reshape(count, *replace_at([1] * (x.ndim - 1), op.axis, product(picks)))
+    found = take_along_axis(x, column, axis)
+    return found.reshape(*x.shape[:axis], *picks, *x.shape[axis + 1 :])
 
 
 @dataclass(frozen=True)
@@ -128,6 +144,38 @@ def _scatter_add_gradient(
     op: ScatterAdd, g: Tensor, y: Tensor, updates: Tensor, indices: Tensor
 ) -> tuple[Tensor, None]:
     return TakeAlongAxis(op.axis)(g, indices), None
+
+
+@dataclass(frozen=True)
+class IndexInExample(Composite):
+    """From indices into a flattened batch to indices into each flattened example of `size`.
+
+    The examples lie along the first axis, and each one's indices point into that example.
+    """
+
+    size: Dim
+
+    def infer(self, indices: TensorType) -> TensorType:
+        return indices
+
+    def expand(self, indices: Tensor) -> Tensor:
+        count = indices.shape[0]
+        return indices - (arange(count) * self.size).reshape(count, *[1] * (indices.ndim - 1))
+
+
+@register_batching(TakeAlongAxis, ScatterAdd)
+def _batch_by_indices(op: TakeAlongAxis | ScatterAdd, x: Tensor, indices: Tensor) -> Tensor:
+    # A batched pool's flat indices serve as they are: that is the form that passes look for.
+    source, size = indices, op.size if isinstance(op, ScatterAdd) else x.shape[-1]
+    while isinstance(source.op, Reshape):
+        (source,) = source.inputs
+    count = x.shape[0]
+    if x.ndim != 2 or source.op != IndexInExample(size) or source.shape[0] != count:
+        return along_next_axes(op)(x, indices)
+    operands = x.reshape(x.size), source.inputs[0].reshape(indices.size)
+    if isinstance(op, ScatterAdd):
+        return ScatterAdd(0, count * size)(*operands).reshape(count, size)
+    return op(*operands).reshape(indices.shape)
 
 
 def as_indices(indices: TensorLike) -> Tensor:

@@ -25,14 +25,16 @@ from gradir.ir import (
     TensorType,
     Trait,
     product,
+    register_batching,
     register_gradient,
 )
 from gradir.ir.dims import max_dim
 from gradir.ir.types import require_kind
 from gradir.ops.arithmetic import clip
+from gradir.ops.batch_axis import on_merged_examples
 from gradir.ops.convolution import ConvInputGradient
 from gradir.ops.creation import arange
-from gradir.ops.gather import ScatterAdd, take
+from gradir.ops.gather import IndexInExample, ScatterAdd, take
 from gradir.ops.shape import broadcast_to, full, ones, zeros
 from gradir.ops.slicing import Pads, Slice, pad, pad_or_crop
 from gradir.ops.window import PLANE_PADS, Window
@@ -129,6 +131,11 @@ class ArgMaxPool(Pool):
         return take(positions, ArgMaxPool(self._unpadded)(self._pad_with_lowest(x)))
 
 
+@register_batching(ArgMaxPool)
+def _batch_argmax_pool(op: ArgMaxPool, x: Tensor) -> Tensor:
+    return IndexInExample(product(x.shape[1:]))(on_merged_examples(op, x))
+
+
 @dataclass(frozen=True)
 class ChannelsLastIndex(Composite):
     """From `ArgMaxPool`'s index to TensorFlow's, for an operand of spatial `size`.
@@ -221,6 +228,9 @@ def _upsample_gradient(op: Upsample, g: Tensor, y: Tensor, x: Tensor) -> tuple[T
     ndim = len(op.factors)
     blocks = Window(op.factors, op.factors, (1,) * ndim, ((0, 0),) * ndim)
     return (AveragePool(blocks)(g) * math.prod(op.factors),)
+
+
+register_batching(MaxPool, AveragePool, Upsample)(on_merged_examples)
 
 
 def max_pool(x: Tensor, window: Window) -> Tensor:

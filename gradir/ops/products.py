@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gradir.ir import (
@@ -15,11 +16,13 @@ from gradir.ir import (
     TensorType,
     Trait,
     product,
+    register_batching,
     register_gradient,
 )
 from gradir.ir.types import broadcast_shapes, common_dtype, require_kind
+from gradir.ops.batch_axis import aligned
 from gradir.ops.creation import as_operands
-from gradir.ops.shape import squeeze
+from gradir.ops.shape import squeeze, swapaxes
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,30 @@ def _matmul_gradient(
     if b.ndim == 2 and not flip_a:  # one product over all rows, not one per batch and a sum
         a, g = _as_matrix(a), _as_matrix(g)
     return da, MatMul(True, flip_a)(g, a) if flip_b else MatMul(not flip_a, False)(a, g)
+
+
+@register_batching(MatMul)
+def _batch_matmul(op: MatMul, a: Tensor, b: Tensor, *, mapped: Sequence[bool]) -> Tensor:
+    # A shared matrix multiplies the rows of all examples at once, and so does its gradient.
+    if not mapped[1] and b.ndim == 2:
+        return _rows_times(_flipped(a) if op.transpose_a else a, b, op.transpose_b)
+    if not mapped[0] and a.ndim == 2:
+        return _flipped(_rows_times(b if op.transpose_b else _flipped(b), a, not op.transpose_a))
+    a, b = aligned([a, b], mapped)
+    if _matrix_shape(a.type, op.transpose_a)[1] == 1:  # an outer product, which can be fused
+        return (_flipped(a) if op.transpose_a else a) * (_flipped(b) if op.transpose_b else b)
+    return op(a, b)
+
+
+def _rows_times(rows: Tensor, matrix: Tensor, transposed: bool) -> Tensor:
+    result = MatMul(transpose_b=transposed)(_as_matrix(rows), matrix)
+    return result.reshape(*rows.shape[:-1], result.shape[-1])
+
+
+def _flipped(x: Tensor) -> Tensor:
+    """Each matrix transposed. That moves nothing in a single row or column."""
+    *batch, rows, columns = x.shape
+    return x.reshape(*batch, columns, rows) if 1 in (rows, columns) else swapaxes(x, -1, -2)
 
 
 def matmul(a: TensorLike, b: TensorLike) -> Tensor:

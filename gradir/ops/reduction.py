@@ -131,6 +131,7 @@ def _extreme_gradient(op: Extreme, g: Tensor, y: Tensor, x: Tensor) -> tuple[Ten
 class ArgMax(Op):
     """The index of the first maximum. The rank stays."""
 
+    traits = Trait.ALONG_AXES
     axis: int
 
     def infer(self, x: TensorType) -> TensorType:

@@ -20,12 +20,14 @@ from gradir.ir import (
     Trait,
     ceil_divide,
     product,
+    register_batching,
     register_gradient,
     require_choice,
 )
 from gradir.ir.dims import is_negative, max_dim
 from gradir.ops.accumulation import cumsum
 from gradir.ops.arithmetic import abs, clip, floor, maximum
+from gradir.ops.batch_axis import all_mapped, along_next_axes, merge_examples
 from gradir.ops.creation import arange, constant
 from gradir.ops.elementwise import equal, where
 from gradir.ops.gather import ScatterAdd, take
@@ -117,6 +119,19 @@ def _resample_gradient(
     parts = where(equal(weights, 0), 0, rows * weights).reshape(*rows.shape[:-2], weights.size)
     spread = ScatterAdd(x.ndim - 1, old)(parts, broadcast_to(cells.reshape(-1), parts.shape))
     return moveaxis(spread, -1, op.axis), None, by_weights
+
+
+@register_batching(Resample)
+def _batch_resample(op: Resample, *operands: Tensor, mapped: Sequence[bool]) -> Tensor:
+    if not any(mapped[1:]):
+        return along_next_axes(op)(*operands)
+    # Examples with weights of their own are laid end to end along the axis.
+    x, first, weights = all_mapped(operands, mapped)
+    (count, new), axis, shape = first.shape, op.axis, x.shape[1:]
+    joined = moveaxis(x, 0, axis).reshape(replace_at(shape, axis, count * shape[axis]))
+    first = first + arange(count)[:, None] * shape[axis]
+    y = Resample(axis)(joined, merge_examples(first), merge_examples(weights))
+    return moveaxis(y.reshape(*shape[:axis], count, new, *shape[axis + 1 :]), axis, 0)
 
 
 def _windows(first: Tensor, weights: Tensor) -> Tensor:

@@ -6,7 +6,11 @@ still depends on its operands.
 
 from __future__ import annotations
 
-from gradir.ir import Composite, Tensor, TensorType, register_gradient
+from collections.abc import Sequence
+
+from gradir.ir import Composite, Tensor, TensorType, register_batching, register_gradient
+from gradir.ops.batch_axis import aligned, first_mapped, merge_examples, with_example_rank
+from gradir.ops.creation import arange
 from gradir.ops.elementwise import where
 from gradir.ops.gather import ScatterAdd, Take
 from gradir.ops.shape import broadcast_to
@@ -27,6 +31,11 @@ def _clear_gradient(
     op: ClearRoundoff, g: Tensor, y: Tensor, x: Tensor, mask: Tensor
 ) -> tuple[Tensor, None]:
     return g, None
+
+
+@register_batching(ClearRoundoff)
+def _batch_clear(op: ClearRoundoff, *operands: Tensor, mapped: Sequence[bool]) -> Tensor:
+    return op(*first_mapped(operands, mapped))
 
 
 class TakeCleared(Composite):
@@ -51,3 +60,10 @@ def _take_cleared_gradient(
     updates = g.reshape(rows.size, x.shape[1])
     indices = broadcast_to(rows.reshape(rows.size, 1), updates.shape)
     return ScatterAdd(0, x.shape[0])(updates, indices), None, None, None
+
+
+@register_batching(TakeCleared)
+def _batch_take_cleared(op: TakeCleared, x: Tensor, *tables: Tensor) -> Tensor:
+    keep, rows, zero_rows = aligned(tables, [True] * 3)
+    starts = with_example_rank(arange(x.shape[0]) * x.shape[1], rows.ndim - 1)
+    return op(merge_examples(x), keep, rows + starts, zero_rows + starts)

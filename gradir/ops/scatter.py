@@ -19,7 +19,7 @@ from gradir.ops.slicing import pad_or_crop, replace_at
 class ScatterMax(Op):
     """Each element of x, raised to the updates whose index along `axis` points at it."""
 
-    traits = Trait.SELECTS
+    traits = Trait.ALONG_AXES | Trait.SELECTS
     axis: int
 
     def infer(self, x: TensorType, indices: TensorType, updates: TensorType) -> TensorType:

@@ -28,6 +28,7 @@ from gradir.ir import (
     Trait,
     as_shape,
     product,
+    register_batching,
     register_gradient,
 )
 from gradir.ir.dims import is_negative, static_shape
@@ -70,6 +71,11 @@ def _reshape_gradient(op: Reshape, g: Tensor, y: Tensor, x: Tensor) -> tuple[Ten
     return (Reshape(x.shape)(g),)
 
 
+@register_batching(Reshape)
+def _batch_reshape(op: Reshape, x: Tensor) -> Tensor:
+    return Reshape((x.shape[0], *op.shape))(x)
+
+
 @dataclass(frozen=True)
 class Transpose(Op):
     """Axis i of the result is axis `order[i]` of the operand."""
@@ -95,6 +101,11 @@ class Transpose(Op):
 @register_gradient(Transpose, linear=True)
 def _transpose_gradient(op: Transpose, g: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]:
     return (transpose(g, inverse_order(op.order)),)
+
+
+@register_batching(Transpose)
+def _batch_transpose(op: Transpose, x: Tensor) -> Tensor:
+    return Transpose((0, *(axis + 1 for axis in op.order)))(x)
 
 
 @dataclass(frozen=True)
@@ -136,6 +147,11 @@ def _broadcast_gradient(op: Broadcast, g: Tensor, y: Tensor, x: Tensor) -> tuple
     # Splitting each axis into (copies, original) is right whether or not it was stretched.
     split = g.reshape([size for old, new in pairs for size in (new // old, old)])
     return (split.sum(range(0, split.ndim, 2)),)
+
+
+@register_batching(Broadcast)
+def _batch_broadcast(op: Broadcast, x: Tensor) -> Tensor:
+    return Broadcast((x.shape[0], *op.shape), op.uncertain)(x)
 
 
 def pick(items: Sequence[Item], order: Sequence[int]) -> tuple[Item, ...]:

@@ -25,7 +25,9 @@ from gradir.ir import (
     Tensor,
     TensorLike,
     TensorType,
+    Trait,
     as_dim,
+    register_batching,
     register_gradient,
 )
 from gradir.ir.dims import is_negative, max_dim
@@ -85,6 +87,11 @@ def _slice_gradient(op: Slice, g: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]
     return (pad_or_crop(g, [(start, dim - start - size) for start, size, dim in spans]),)
 
 
+@register_batching(Slice)
+def _batch_slice(op: Slice, x: Tensor) -> Tensor:
+    return Slice((0, *op.starts), (x.shape[0], *op.sizes), (1, *op.steps))(x)
+
+
 @dataclass(frozen=True)
 class Pad(Op):
     """Zeros before and after each axis. A negative amount removes elements."""
@@ -128,9 +135,14 @@ def _pad_gradient(op: Pad, g: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]:
     return (pad_or_crop(g, [(-before, -after) for before, after in op.pads]),)
 
 
+@register_batching(Pad)
+def _batch_pad(op: Pad, x: Tensor) -> Tensor:
+    return Pad(((0, 0), *op.pads))(x)
+
+
 @dataclass(frozen=True)
 class Flip(Op):
-    traits = INDEX_MAP
+    traits = INDEX_MAP | Trait.ALONG_AXES
     axes: tuple[int, ...]
 
     def infer(self, x: TensorType) -> TensorType:
@@ -155,7 +167,7 @@ def _flip_gradient(op: Flip, g: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]:
 
 @dataclass(frozen=True)
 class Concat(Op):
-    traits = INDEX_MAP
+    traits = INDEX_MAP | Trait.ALONG_AXES
     axis: int
 
     def infer(self, *parts: TensorType) -> TensorType:

@@ -35,7 +35,7 @@ from gradir.ops.statistics import widened
 class TopK(Op):
     """Values and their indices, best first. Among equals the lower index comes first."""
 
-    traits = Trait.SELECTS
+    traits = Trait.ALONG_AXES | Trait.SELECTS
     k: Dim
     axis: int
     largest: bool

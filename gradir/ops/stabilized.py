@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from gradir.ir import Node, ShapeError, Tensor, TensorType, upstream
+from collections.abc import Sequence
+
+from gradir.ir import Node, ShapeError, Tensor, TensorType, register_batching, upstream
 from gradir.ir.effects import Effect
+from gradir.ops.batch_axis import all_mapped
 
 
 class Stabilized(Effect):
@@ -17,6 +20,12 @@ class Stabilized(Effect):
         if stable != written:
             raise ShapeError(f"{stable} cannot stand for {written}")
         return stable
+
+
+@register_batching(Stabilized)
+def _batch_stabilized(op: Stabilized, *operands: Tensor, mapped: Sequence[bool]) -> Tensor:
+    forms = all_mapped(operands[:2], mapped[:2]) if any(mapped[:2]) else operands[:2]
+    return op(*forms, *operands[2:])
 
 
 def written_pieces(node: Node) -> set[Tensor]:

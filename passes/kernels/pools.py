@@ -24,6 +24,7 @@ from gradir.ir import (
     Tensor,
     TensorType,
     product,
+    register_batching,
     register_gradient,
     transform,
 )
@@ -95,6 +96,13 @@ class TileMax(Composite):
 @register_gradient(TileMax, linear=True)
 def _tile_max_gradient(op: TileMax, g: Tensor, y: Tensor, cells: Tensor) -> tuple[Tensor]:
     return (ops.where(_winners(cells) > 0, g, 0),)
+
+
+@register_batching(TileMax)
+def _batch_tile_max(op: TileMax, cells: Tensor) -> Tensor:
+    count, *shape = cells.shape
+    best = op(cells.reshape(count, 1, *shape))
+    return best.reshape(count, *best.shape[2:])
 
 
 def _reduce(reduction: Callable[..., Tensor], tiles: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Control flow: branches that are known, and loops that repeat one another."""
+"""Control flow: branches that are known, and loops that run once or repeat one another."""
 
 from __future__ import annotations
 
@@ -22,7 +22,18 @@ def take_known_branch(tensor: Tensor) -> Tensor | None:
     return inline(tensor.op.bodies[0 if holds else 1], captures)[tensor.index]
 
 
-RULES = (take_known_branch,)
+@rewrites(Scan)
+def unroll_single_step(tensor: Tensor) -> Tensor | None:
+    match tensor:
+        case Tensor(Scan(length=1) as op, operands):
+            carry, sequences, captures = op.split(operands)
+            elements = [x.reshape(x.shape[1:]) for x in sequences]
+            results = inline(op.body, [*carry, *elements, *captures])
+            return results[tensor.index].reshape(tensor.shape)
+    return None
+
+
+RULES = (take_known_branch, unroll_single_step)
 
 
 @dataclass

@@ -55,6 +55,7 @@ CASES = [
     ("resize_before_broadcast", gr.pad(WIDE, (*WHOLE, (1, 0))), "Pad Broadcast"),
     ("multiply_one_row", WIDE @ np.ones((5, 2)), "Broadcast MatMul Broadcast"),
     ("take_known_branch", gr.cond(gr.constant(False), lambda: -X, lambda: gr.exp(X)), "Exp"),
+    ("unroll_single_step", gr.scan(lambda c, _: (gr.exp(c), None), X, length=1)[0], "Exp"),
     ("crop_idle_taps", Conv(WIDE_WINDOW, 1)(ROW, ROW), "Slice Conv"),
     (None, X * 0 + (X - X), "Mul Sub Add"),
     (None, X.astype("float16").astype("float32"), "Cast Cast"),

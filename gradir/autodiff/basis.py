@@ -1,0 +1,54 @@
+"""The matrix of a linear function, from its results on the unit vectors, in bounded memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from gradir import ops
+from gradir.ir import Dim, DType, Tensor, TensorType, Trait, ceil_divide, upstream
+from gradir.ir.dims import max_dim
+from gradir.ir.leaves import placeholder
+from gradir.ir.traversal import nested_nodes
+from gradir.ops.batch_axis import merge_examples, repeat_for_each
+from gradir.ops.batching import batch_tensors, is_mapped
+from gradir.ops.slicing import slice_axis
+
+CHUNK_BYTES = 256 << 20
+"""The most that all tensors of one chunk add up to, unless a single unit vector needs more."""
+
+
+def map_basis(
+    function: Callable[[Tensor], Sequence[Tensor]], size: Dim, dtype: DType
+) -> list[Tensor]:
+    """The results of `function`, stacked, for each of the `size` unit vectors.
+
+    They are batched in chunks of equal size, over which a scan runs if there may be several.
+    """
+    unit = placeholder(TensorType(dtype, (size,)))
+    results = function(unit)
+
+    def rows(indices: Tensor) -> list[Tensor]:
+        (count,) = indices.shape
+        units = ops.equal(indices[:, None], ops.arange(size)).astype(dtype)
+        found = zip(batch_tensors(results, {unit: units}, count), results, strict=True)
+        return [new if is_mapped(new, old) else repeat_for_each(new, count) for new, old in found]
+
+    most_rows = max_dim(CHUNK_BYTES // (_bytes_from(unit, results) + 1), 1)
+    chunks = max_dim(ceil_divide(size, most_rows), 1)
+    if chunks == 1:
+        return rows(ops.arange(size))
+    width = ceil_divide(size, chunks)
+    indices = ops.arange(chunks * width).reshape(chunks, width)  # the spare ones give zero vectors
+    _, stacks = ops.scan(lambda _, chunk: (None, rows(chunk)), None, indices)
+    return [slice_axis(merge_examples(stack), 0, 0, size) for stack in stacks]
+
+
+def _bytes_from(source: Tensor, results: Sequence[Tensor]) -> Dim:
+    """The size of `source` and of all that is computed from it on the way to `results`."""
+    reached, nodes = {source}, [source.node]
+    for node in upstream(results):
+        if not reached.isdisjoint(node.inputs):
+            reached.update(node.outputs)
+            nodes.append(node)
+    stored = [y for n in nested_nodes(nodes) if Trait.VIEW not in n.op.traits for y in n.outputs]
+    return sum(y.size * y.dtype.itemsize for y in stored)
