@@ -7,23 +7,24 @@ import secrets
 import shutil
 import stat
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO, TypeAlias
+from typing import TypeAlias
 
 import filelock
 
 from gradir.ir.errors import FileError
 
 PathLike: TypeAlias = str | os.PathLike[str]
+Content: TypeAlias = bytes | Iterator[bytes | memoryview] | Path | Callable[[Path], None]
+"""Bytes, their parts in order, a file to copy, or a function that writes a given file."""
 
 
-def write_atomically(contents: Mapping[Path, bytes | Path]) -> None:
+def write_atomically(contents: Mapping[Path, Content]) -> None:
     """Write files that belong together. None is replaced until all are safely on the disk.
 
-    Each content is bytes, or a file to copy. A file that exists keeps its permissions, and a link
-    keeps pointing to its file.
+    A file that exists keeps its permissions, and a link keeps pointing to its file.
     """
     for path in contents:
         require_writable(path)
@@ -34,11 +35,7 @@ def write_atomically(contents: Mapping[Path, bytes | Path]) -> None:
     }
     try:
         for path, draft in drafts.items():
-            with draft.open("xb") as file:
-                _copy_permissions(targets[path], draft)
-                _write(contents[path], file)
-                file.flush()
-                os.fsync(file.fileno())
+            _write(contents[path], draft, targets[path])
         for path, draft in drafts.items():
             draft.replace(targets[path])
     except OSError as error:
@@ -89,22 +86,33 @@ def sole_writer(path: Path) -> Iterator[None]:
         lock.release()
 
 
-def _write(content: bytes | Path, file: BinaryIO) -> None:
-    if isinstance(content, Path):
-        with content.open("rb") as source:
-            shutil.copyfileobj(source, file)
-    else:
-        file.write(content)
+def _write(content: Content, draft: Path, old: Path) -> None:
+    with draft.open("xb") as file:
+        if old.exists():
+            _copy_permissions(old.stat(), draft)
+        if isinstance(content, Path):
+            with content.open("rb") as source:
+                shutil.copyfileobj(source, file)
+        elif not callable(content):
+            file.writelines([content] if isinstance(content, bytes) else content)
+        file.flush()
+        os.fsync(file.fileno())
+    if callable(content):
+        status = draft.stat()
+        draft.chmod(stat.S_IRUSR | stat.S_IWUSR)
+        content(draft)  # it may put a new file in the draft's place
+        with draft.open("rb+") as written:
+            os.fsync(written.fileno())
+        _copy_permissions(status, draft)
 
 
 def _behind_link(path: Path) -> Path:
     return Path(os.path.realpath(path)) if os.path.islink(path) else path
 
 
-def _copy_permissions(old: Path, new: Path) -> None:
+def _copy_permissions(status: os.stat_result, new: Path) -> None:
     """As far as this user may, and as the file system has them."""
     with suppress(OSError):
-        status = old.stat()
         new.chmod(stat.S_IMODE(status.st_mode))
         if hasattr(os, "chown"):
             os.chown(new, -1, status.st_gid)

@@ -20,6 +20,7 @@ from gradir.passes.kernels.pools import pool_by_masks
 from gradir.passes.layout import choose_layouts
 from gradir.passes.lowering.anchors import CPU_FUSION
 from gradir.passes.lowering.bounds import check_indices
+from gradir.passes.lowering.committing import commit_in_place
 from gradir.passes.lowering.convolutions import lower_convolutions, store_transposed_operands
 from gradir.passes.lowering.freezing import fold_frozen_state
 from gradir.passes.lowering.pools import lower_pools
@@ -72,13 +73,16 @@ def _time_atrous_forms(graph: Graph, options: Options) -> Graph:
     return _absorb_rates(graph, options)
 
 
-def _fusion(batch_norm: Rule, rules: FusionRules, **on_primitives: Pass) -> Pipeline:
+def _fusion(
+    batch_norm: Rule, rules: FusionRules, *, in_place: bool, **on_primitives: Pass
+) -> Pipeline:
     """How every backend's generated passes end."""
     return {
         "checks": without_options(check_indices),
         "primitives": lambda graph, options: lower_to_primitives(graph, batch_norm),
         **on_primitives,
         "constants": without_options(fold_frozen_state),
+        **({"commit": without_options(commit_in_place)} if in_place else {}),
         "schedule": without_options(schedule),
         "fusion": lambda graph, options: fuse(graph, rules),
     }
@@ -115,7 +119,7 @@ CPU_BACKEND = Backend(
         "layout": lambda graph, options: choose_layouts(simplify(graph)),
         "memory": without_options(apply_pending_mode),
         "rounding": lambda graph, options: round_explicitly(store_transposed_operands(graph)),
-        **_fusion(moments_in_float64, CPU_FUSION),
+        **_fusion(moments_in_float64, CPU_FUSION, in_place=True),
     },
 )
 CUDA_BACKEND = Backend(
@@ -135,6 +139,7 @@ CUDA_BACKEND = Backend(
         **_fusion(
             moments_around_first,
             FusionRules(anchor=lambda node: None, packed_bytes=10 << 20, mixes_reductions=False),
+            in_place=False,  # onnxruntime repeats a run to capture it
             products=without_options(cuda.lower_products_and_scatters),
         ),
     },

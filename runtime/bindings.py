@@ -12,12 +12,14 @@ import onnxruntime as ort
 
 from gradir.ir import Array, TensorType
 from gradir.onnx.conventions import next_name
+from gradir.onnx.export import has_next_state
 from gradir.passes.backends import Backend
 from gradir.passes.plan import Plan
 from gradir.runtime.dlpack import Feed
 from gradir.runtime.gpus import capturing, using
 from gradir.runtime.loading import inputs_on_host
 from gradir.runtime.state import Buffer, DeviceBuffer, StateBuffers, make_buffer
+from gradir.runtime.weights import Weight
 
 
 class Bindings:
@@ -33,6 +35,7 @@ class Bindings:
         feeds: Mapping[str, Feed],
         outputs: Mapping[str, TensorType | None],
         state: StateBuffers,
+        weights: Mapping[str, Weight],
     ) -> None:
         self._session, self._backend = session, plan.backend
         self._places = {name: place for place, name in enumerate(outputs)}
@@ -46,10 +49,14 @@ class Bindings:
             scalars = {name: type for name, type in fetched.items() if type.size == 1}
             self._inputs[1] = _buffers(types, plan.backend)
             self._outputs[1] = self._outputs[0] | _buffers(scalars, plan.backend)
+        if swaps := has_next_state(plan.graph):
+            state.add_spare_set()
+        self.set_count = state.set_count
         held = [{name: values[name] for name in plan.graph.updates} for values in state.sets]
         self._operands = [self._inputs[side] | held[side] for side in (0, 1)]
+        self._weights = weights
         with using(plan.backend.target):
-            self._bound = [self._bind(side, held[1 - side]) for side in (0, 1)]
+            self._bound = [self._bind(side, held[1 - side] if swaps else {}) for side in (0, 1)]
 
     def write(self, side: int, feeds: Mapping[str, Feed]) -> None:
         for name, buffer in self._inputs[side].items():
@@ -75,7 +82,7 @@ class Bindings:
 
     def _bind(self, side: int, spare: Mapping[str, Buffer]) -> Any:
         binding = self._session.io_binding()
-        for name, buffer in self._operands[side].items():
+        for name, buffer in {**self._operands[side], **self._weights}.items():
             binding.bind_ortvalue_input(name, buffer.value)
         outputs = self._outputs[side] | {next_name(name): spare[name] for name in spare}
         for name in self._places | outputs:
@@ -111,8 +118,9 @@ class DeviceBindings(Bindings):
             return
         with using(self._target):
             if self._on_host:  # binding copies such an input to the host, and a run does not
+                operands = {**self._operands[side], **self._weights}
                 for name in self._on_host:
-                    self._bound[side].bind_ortvalue_input(name, self._operands[side][name].value)
+                    self._bound[side].bind_ortvalue_input(name, operands[name].value)
                 self._bound[side].synchronize_inputs()
             self._run(side, _run_options(captured.get(side), wait=wait or bool(self._unbuffered)))
 

@@ -84,7 +84,8 @@ typedef struct {
 
 static void run_task(void *pointer, size_t task) {
   Job *job = pointer;
-  Locals *locals = locals_for(job->stage);
+  static Locals none; /* a stage without local arrays cannot fail, which a commit relies on */
+  Locals *locals = job->stage->local_count ? locals_for(job->stage) : &none;
   if (locals) job->stage->function(job->buffers, locals->arrays, task);
   else job->is_out_of_memory = 1;
 }

@@ -14,6 +14,8 @@ from gradir.ir import BOOL, Array, Check, Node, TensorType
 from gradir.ir.errors import FeedError
 from gradir.ir.traversal import nested_nodes
 from gradir.onnx import Export, export
+from gradir.onnx.export import has_next_state
+from gradir.onnx.serializing import Stubs
 from gradir.ops.kernel import Kernel
 from gradir.passes.plan import Plan
 from gradir.runtime.bad_indices import find_bad_index
@@ -31,6 +33,7 @@ from gradir.runtime.loading import (
 from gradir.runtime.opening import LoadedModel, buffer_types
 from gradir.runtime.state import StateBuffers
 from gradir.runtime.toolchains import toolchain_for
+from gradir.runtime.weights import shared_leaves, weight_on
 
 _MANY_NODES = 50_000
 """onnxruntime's optimiser and memory planner take more than linear time: too long beyond this."""
@@ -48,7 +51,12 @@ class Executable:
             with using(plan.backend.target):
                 self._entries = toolchain_for(plan.backend).build(kernels, settings)
             settings = replace(settings, custom_ops=bridge_library(), skip_optimizer=True)
-        exported = _export(plan, self._entries)
+        exported, stubs = _export(plan, self._entries)
+        target = plan.backend.target
+        with allocating():
+            self._weights = {k: weight_on(target, array) for k, array in exported.weights.items()}
+        self.swaps = has_next_state(graph)
+        """Whether a step writes the next state to the spare set of buffers."""
         self._outputs = list(graph.outputs)
         checks = (check for check, _ in graph.checks)
         self._checks = dict(zip(exported.check_outputs, checks, strict=True))
@@ -59,7 +67,7 @@ class Executable:
         """Where to look for the cause of a failed run. Its builder sets the unlowered graph."""
         if len(exported.model.graph.node) > _MANY_NODES:
             settings = replace(settings, free_early=True, skip_optimizer=True)
-        self._loaded = LoadedModel(plan, exported.model, settings)
+        self._loaded = LoadedModel(plan, exported.model, stubs, settings)
 
     @property
     def plan(self) -> Plan:
@@ -72,7 +80,7 @@ class Executable:
 
     def export(self) -> Export:
         """The model that onnxruntime is given."""
-        return _export(self.plan, self._entries)
+        return _export(self.plan, self._entries)[0]
 
     def run(self, feeds: Mapping[str, Feed]) -> dict[str, Array]:
         """Run a graph without updates. On the CPU, several threads may do so at once."""
@@ -80,7 +88,8 @@ class Executable:
         if not loaded.plan.backend.is_host:  # a replay would ignore feeds that are not bound
             return self.step(feeds, StateBuffers({}, loaded.plan.backend))
         try:
-            values = loaded.session.run(list(self._fetched), feeds)
+            weights = {name: weight.value for name, weight in self._weights.items()}
+            values = loaded.session.run(list(self._fetched), {**feeds, **weights})
         except Exception as error:
             raise self._run_failure(error, lambda name: np.asarray(feeds[name])) from None
         for check, holds in zip(self._checks.values(), values[len(self._outputs) :], strict=True):
@@ -91,7 +100,7 @@ class Executable:
     def step(
         self, feeds: Mapping[str, Feed], state: StateBuffers, on_device: bool = False
     ) -> dict[str, Any]:
-        """Run any graph through bound buffers, and write the next state to the spare set."""
+        """Run any graph through bound buffers, and advance the state unless the run fails."""
         side = state.side
         self.upload(feeds, state, side)
         try:
@@ -102,11 +111,14 @@ class Executable:
         bindings = self._bindings
         is_copied = on_device and isinstance(bindings, DeviceBindings)
         fetch = bindings.copy_on_device if is_copied else bindings.read
-        return {name: fetch(side, name) for name in self._outputs}
+        outputs = {name: fetch(side, name) for name in self._outputs}
+        if self.swaps:
+            state.swap()
+        return outputs
 
     def upload(self, feeds: Mapping[str, Feed], state: StateBuffers, side: int) -> None:
         """Write the feeds of the next run that reads this side of the state."""
-        if self._bindings is None:
+        if self._bindings is None or self._bindings.set_count != state.set_count:
             with allocating():
                 self._bindings = self._bind(feeds, state)
         self._bindings.write(side, feeds)
@@ -134,7 +146,7 @@ class Executable:
         return {name: self._bindings.read(side, name) for name in outputs}
 
     def _bind(self, feeds: Mapping[str, Feed], state: StateBuffers) -> Bindings:
-        arguments = self.session, self.plan, feeds, self._fetched, state
+        arguments = self.session, self.plan, feeds, self._fetched, state, self._weights
         if self.plan.backend.is_host:
             return Bindings(*arguments)
         return DeviceBindings(*arguments, replays=self._loaded.replays)
@@ -145,10 +157,9 @@ class Executable:
             raise self._run_failure(error, partial(self._bindings.fed, state.side)) from None
         feeds = self._bindings.uploaded(state.side)
         reason = f"the capture fails ({cause_of(error)})"
-        self._loaded, self._bindings = (
-            self._loaded.without_replay(self.export().model, reason),
-            None,
-        )
+        exported, stubs = _export(self.plan, self._entries)
+        self._loaded = self._loaded.without_replay(exported.model, stubs, reason)
+        self._bindings = None
         self.upload(feeds, state, state.side)
         self.launch(state)
         self.wait(state.side)
@@ -165,5 +176,6 @@ class Executable:
         return bad_index or FeedError(f"the graph cannot run on these inputs: {cause_of(error)}")
 
 
-def _export(plan: Plan, entries: Mapping[Node, Entry] | None) -> Export:
-    return export(plan.graph, plan.backend.target, for_session=True, entries=entries)
+def _export(plan: Plan, entries: Mapping[Node, Entry] | None) -> tuple[Export, Stubs]:
+    graph, target, stubs, fed = plan.graph, plan.backend.target, Stubs(), shared_leaves(plan)
+    return export(graph, target, for_session=True, entries=entries, stubs=stubs, fed=fed), stubs

@@ -19,7 +19,7 @@ from gradir.ir.errors import FallbackWarning, GradirError
 from gradir.onnx.importer.structure import all_nodes
 from gradir.onnx.opaque import RANDOM_OPS, Opaque
 from gradir.onnx.ordering import in_original_order
-from gradir.onnx.serializing import is_too_large, serialize
+from gradir.onnx.serializing import Stubs, inline_chunks, is_too_large, serialize
 from gradir.onnx.stateless import RandomCount
 from gradir.ops.kernel import Kernel
 from gradir.passes.plan import Plan
@@ -39,13 +39,13 @@ _NO_REPLAY = "runs are not replayed as a CUDA graph"
 class LoadedModel:
     """An onnxruntime session, and its plan with the fallbacks that opening it has added."""
 
-    def __init__(self, plan: Plan, model: ModelProto, settings: Settings) -> None:
+    def __init__(self, plan: Plan, model: ModelProto, stubs: Stubs, settings: Settings) -> None:
         self.plan, self._settings = plan, settings
         self.replays = False
         """Whether the session captures CUDA graphs."""
         _seed_random_ops(model)
         try:
-            with _loadable(model) as source:
+            with _loadable(model, stubs) as source:
                 if plan.backend.is_host:
                     self.session = self._open_on_host(source)
                 else:
@@ -57,9 +57,9 @@ class LoadedModel:
             raise_if_out_of_memory(error)
             raise GraphError(f"onnxruntime cannot load the graph: {error}") from None
 
-    def without_replay(self, model: ModelProto, reason: str) -> LoadedModel:
+    def without_replay(self, model: ModelProto, stubs: Stubs, reason: str) -> LoadedModel:
         """The same model, opened again."""
-        loaded = LoadedModel(self.plan, model, _without_graphs(self._settings))
+        loaded = LoadedModel(self.plan, model, stubs, _without_graphs(self._settings))
         loaded._fall_back(_NO_REPLAY, reason)
         return loaded
 
@@ -146,12 +146,12 @@ def _is_static(graph: Graph) -> bool:
 
 
 @contextmanager
-def _loadable(model: ModelProto) -> Iterator[bytes | Path]:
+def _loadable(model: ModelProto, stubs: Stubs) -> Iterator[bytes | Path]:
     """The model's bytes, or temporary files if it is too large for one message."""
     if not is_too_large(model):
-        yield model.SerializeToString()
+        yield b"".join(inline_chunks(model, stubs))
         return
     with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         path = Path(folder, "model.onnx")
-        write_atomically(serialize(model, path))
+        write_atomically(serialize(model, path, stubs))
         yield path

@@ -94,7 +94,7 @@ def profile(
         cuda = replace(session.settings.cuda, graphs=False)  # a replay hides its kernels
         settings = replace(session.settings, cuda=cuda, trace=Path(folder, "trace"))
         executable = session._build(sizes, settings)
-        plan, state = executable.plan, session.state
+        plan, state = executable.plan, session._views()
         buffers = StateBuffers({name: state[name] for name in plan.graph.updates}, plan.backend)
         try:
             for _ in range(_WARM_UP_RUNS + runs):

@@ -41,6 +41,9 @@ class Program:
         self._executables: OrderedDict[Key, Executable] = OrderedDict()
         self._warnings: set[str] = set()
 
+    def with_graph(self, graph: Graph) -> Program:
+        return Program(graph, self.options, self.settings)
+
     def specialized(self, sizes: Mapping[str, int], state: StateBuffers) -> Graph:
         """The graph for these values of its named sizes, and for this state's switches."""
         try:
@@ -71,7 +74,7 @@ class Program:
         return feeds, executable
 
     def step(self, feeds: Any, state: StateBuffers, on_device: bool = False) -> dict[str, Any]:
-        """The outputs. The next state is left in the spare buffers, for the caller to take up."""
+        """The outputs. The state advances, unless the run fails."""
         arrays, executable = self.prepare(feeds, state)
         return executable.step(arrays, state, on_device)
 

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from gradir.ir import Array, Graph
-from gradir.ir.graph import require_graph
+from gradir.ir.arrays import CopiedOnAccess, Memory
+from gradir.ir.graph import fitting_state, require_graph
+from gradir.mapping import mapped_files
 from gradir.onnx.export import refuse_bfloat16_interface
 from gradir.passes.backends import backend_for
 from gradir.passes.pipeline import Options, fix_sizes, optimize
@@ -23,6 +27,14 @@ from gradir.runtime.program import Program
 from gradir.runtime.state import StateBuffers
 from gradir.runtime.steps import RunningStep
 from gradir.runtime.tuning import DeviceTimer
+
+
+class _Loan(NamedTuple):
+    """A program that reads another session's state where it lies."""
+
+    program: Program
+    lender: Session
+    lender_graph: Graph
 
 
 class Session:
@@ -50,6 +62,10 @@ class Session:
             self._buffers = StateBuffers({k: graph.state[k] for k in graph.updates}, backend)
         self._lock = threading.RLock()
         self._running: RunningStep | None = None
+        self._loan: _Loan | None = None
+        self._borrowers: WeakSet[Session] = WeakSet()
+        self._is_lending = False
+        self._files = mapped_files(graph.state.values())
         inputs = self.graph.inputs
         if graph.memory is not None and all(x.type.is_static for x in inputs.values()):
             # A memory mode that cannot be carried out is reported now, not by the first run.
@@ -77,11 +93,13 @@ class Session:
         """Set the state tensors that `state` names. If one does not fit, none changes."""
         with self._lock:
             self._settle()
-            graph = self.graph.with_state(state)
-            given = [name for name in graph.state if name in state]
-            self._buffers.write({k: graph.state[k] for k in given if k in graph.updates})
-            if any(name not in graph.updates for name in given):  # it is compiled in
-                self._program = Program(graph, self._options, self.settings)
+            self._recall_loans()
+            given = fitting_state(self.graph, state)
+            changing = self.graph.updates.keys() & given.keys()
+            self._buffers.write({name: given.pop(name) for name in changing})
+            if new := {k: v for k, v in given.items() if Memory(v) != Memory(self.graph.state[k])}:
+                self._program = self._program.with_graph(self.graph.with_state(new))
+                self._files = mapped_files(self.graph.state.values())
 
     def run(
         self, feeds: Mapping[str, Any] | None = None, *, on_device: bool = False
@@ -93,12 +111,16 @@ class Session:
         """
         with self._lock:
             given = {} if feeds is None else feeds
+            for file in self._files:
+                file.require_unchanged()
+            if self._loan:
+                return self._loan.program.step(given, self._loan.lender._buffers, on_device)
+            if self._borrowers:
+                self._recall_loans()
             if self._is_bound:
                 if self._running:
                     self._settle()
-                outputs = self._program.step(given, self._buffers, on_device)
-                self._buffers.swap()
-                return outputs
+                return self._program.step(given, self._buffers, on_device)
             arrays, executable = self._program.prepare(given, self._buffers)
         return executable.run(arrays)
 
@@ -130,14 +152,57 @@ class Session:
     def _finished_state(self) -> dict[str, Array]:
         """The state without the work of a step that is still running."""
         with self._lock:
-            changed, initial = self._buffers.read(), self.graph.state
-            return {k: changed[k] if k in changed else initial[k].copy() for k in initial}
+            return CopiedOnAccess({**self.graph.state, **self._buffers.read()})
+
+    def _views(self) -> dict[str, Array]:
+        """The same without copies. The arrays are read-only, and valid until the next step."""
+        with self._lock:
+            return {**self.graph.state, **{k: x.view() for k, x in self._buffers.current.items()}}
 
     def _settle(self) -> None:
         """Wait for the step that is running, so that nobody sees it half done."""
         if self._running:
             self._running.fetch()
             self._running = None
+        if self._loan:
+            lender, self._loan = self._loan.lender, None
+            lender._borrowers.discard(self)
+            self.load_state(lender._views())
+
+    def _share_state(self, lender: Session) -> None:
+        """As `load_state` of the lender's state, but what that trains is copied only if need be.
+
+        That is when the lender's state changes outside `_lending`, or this session's is asked for.
+        """
+        with self._lock:
+            own, trained = self.graph.variables, lender.graph.variables
+            names = [name for name in own if name in lender.graph.updates]
+            is_alike = all(own[name].type == trained[name].type for name in names)
+            if self.graph.updates or self.device != lender.device or not is_alike:
+                self.load_state(lender._views())
+            elif not self._loan or self._loan[1:] != (lender, lender.graph):
+                self._loan = None
+                self.load_state(
+                    {k: v for k, v in lender.graph.state.items() if k in own.keys() - names}
+                )
+                own = self.graph.variables
+                reading = self.graph.replace(updates={own[name]: own[name] for name in names})
+                self._loan = _Loan(self._program.with_graph(reading), lender, lender.graph)
+                lender._borrowers.add(self)
+
+    @contextmanager
+    def _lending(self) -> Iterator[None]:
+        """Meanwhile, the sessions that share this one's state follow its changes."""
+        self._is_lending = True
+        try:
+            yield
+        finally:
+            self._is_lending = False
+
+    def _recall_loans(self) -> None:
+        for borrower in [] if self._is_lending else list(self._borrowers):
+            with borrower._lock:
+                borrower._settle()
 
     def _start(self, feeds: Mapping[str, Any], after: RunningStep | None) -> RunningStep:
         """Upload `feeds` while the step `after` runs, and launch theirs once it has succeeded."""

@@ -98,9 +98,7 @@ class ShardedSession(Session):
             with rows_of(batch):
                 known = {} if totals is None else {TOTALS: self._add_up(totals, batch)}
                 total = self._add_up(gradient, batch, known, as_mean=True)
-            outputs = update.step({VECTOR: total}, self._buffers, on_device)
-            self._buffers.swap()
-            return outputs
+            return update.step({VECTOR: total}, self._buffers, on_device)
 
     def _add_up(
         self, part: Program, feeds: Batch, known: Batch | None = None, *, as_mean: bool = False

@@ -17,7 +17,7 @@ class RunningStep:
 
     def __init__(self, executable: Executable, state: StateBuffers) -> None:
         self._executable, self._state, self._side = executable, state, state.side
-        self.next_side = 1 - state.side
+        self.next_side = 1 - state.side if executable.swaps else state.side
         self._is_launched = self._is_finished = False
         self._failure: Exception | None = None
         self._scalars: Mapping[str, Array] | None = None

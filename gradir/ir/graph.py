@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import ArrayLike
 
+from gradir.ir.arrays import frozen_copy, uncopied
 from gradir.ir.binding import conform, size_names
 from gradir.ir.chaining import chain_updates
 from gradir.ir.dims import Dim, Name, names_in
 from gradir.ir.effects import Assign, Check
 from gradir.ir.errors import FeedError, GraphError, suggest
-from gradir.ir.leaves import Input, NamedLeaf, Variable, frozen_copy
+from gradir.ir.leaves import Input, NamedLeaf, Variable
 from gradir.ir.op import Body
 from gradir.ir.rewrite import rebuild, substitute_tensors, transform
 from gradir.ir.streams import number_streams
@@ -180,23 +181,13 @@ class Graph(Body):
 
         Entries that this graph lacks, such as an optimizer's moments, are ignored.
         """
-        if not isinstance(state, Mapping):
-            raise FeedError(
-                f"state must be a dict of arrays, not a {type(state).__name__}",
-                hint="a session has one as session.state",
-            )
-        if self.variables and state and not any(name in state for name in self.variables):
-            raise FeedError(
-                "none of the given arrays belongs to this graph's state",
-                hint=suggest(next(iter(state)), self.variables),
-            )
+        values = fitting_state(self, state)
 
         def load(node: Node, operands: Sequence[Tensor]) -> Sequence[Tensor] | None:
-            if not isinstance(node.op, Variable) or node.op.name not in state:
+            if not isinstance(node.op, Variable) or node.op.name not in values:
                 return None
-            name = node.op.name
-            value = conform(f"state {name!r}", state[name], node.outputs[0].type)
-            return [dataclasses.replace(node.op, value=frozen_copy(value), is_default=False)()]
+            value = frozen_copy(values[node.op.name])
+            return [dataclasses.replace(node.op, value=value, is_default=False)()]
 
         return transform(self, load, keep_order=True)
 
@@ -240,6 +231,23 @@ class Graph(Body):
     def __repr__(self) -> str:
         inputs, outputs = ", ".join(self.inputs), ", ".join(self.outputs)
         return f"<Graph ({inputs}) -> ({outputs}), {len(self.nodes)} nodes>"
+
+
+def fitting_state(graph: Graph, state: Mapping[str, ArrayLike]) -> dict[str, Array]:
+    """The entries that are state of the graph, checked and in its element types."""
+    if not isinstance(state, Mapping):
+        raise FeedError(
+            f"state must be a dict of arrays, not a {type(state).__name__}",
+            hint="a session has one as session.state",
+        )
+    state = uncopied(state)
+    if graph.variables and state and not any(name in state for name in graph.variables):
+        raise FeedError(
+            "none of the given arrays belongs to this graph's state",
+            hint=suggest(next(iter(state)), graph.variables),
+        )
+    own = ((name, x.type) for name, x in graph.variables.items() if name in state)
+    return {name: conform(f"state {name!r}", state[name], type) for name, type in own}
 
 
 def require_graph(graph: object, action: str) -> None:

@@ -6,9 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-import numpy as np
-from numpy.typing import ArrayLike
-
+from gradir.ir.arrays import have_equal_bytes
 from gradir.ir.emitter import Emitter
 from gradir.ir.op import Op
 from gradir.ir.tensor import Tensor
@@ -73,19 +71,13 @@ class Constant(Op):
         return (
             isinstance(other, Constant)
             and self.infer() == other.infer()
-            and (self.value is other.value or self.value.tobytes() == other.value.tobytes())
+            and have_equal_bytes(self.value, other.value)
         )
 
     def __hash__(self) -> int:
-        sample = self.value.flat[:: self.value.size // 64 + 1]
+        span = min(self.value.size, 1 << 16)  # the rest may not have been read from its file
+        sample = self.value.flat[: span : span // 64 + 1]
         return hash((self.value.shape, sample.tobytes()))
-
-
-def frozen_copy(value: ArrayLike) -> Array:
-    """A private, read-only array, so that later changes by the caller do not reach the graph."""
-    array = np.array(value, order="C")
-    array.flags.writeable = False
-    return array
 
 
 def placeholder(type: TensorType, name: str = "operand") -> Tensor:

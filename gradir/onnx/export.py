@@ -3,16 +3,29 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from onnx import ModelProto, helper, numpy_helper
+from onnx import ModelProto, helper
 
-from gradir.ir import BFLOAT16, CPU, Check, DTypeError, Graph, GraphError, Node, Target
+from gradir.ir import (
+    BFLOAT16,
+    CPU,
+    Array,
+    Check,
+    Constant,
+    DTypeError,
+    Graph,
+    GraphError,
+    Node,
+    Target,
+    Tensor,
+)
 from gradir.ir.rewrite import bypass
 from gradir.onnx import conventions
 from gradir.onnx.half import round_explicitly
 from gradir.onnx.legalization import kernel_table
+from gradir.onnx.serializing import Stubs
 from gradir.onnx.writer import BridgeEntry, GraphWriter, Names, value_info
 from gradir.ops.stabilized import Stabilized
 
@@ -26,6 +39,8 @@ class Export:
     """For each ONNX node of the main graph, by name, the node that it is a part of."""
     check_outputs: Sequence[str]
     """The outputs that hold the conditions of the graph's checks, if those were asked for."""
+    weights: Mapping[str, Array]
+    """The values of the inputs that stand for constants, and for state that does not change."""
 
 
 def export(
@@ -34,11 +49,14 @@ def export(
     *,
     for_session: bool = False,
     entries: Mapping[Node, BridgeEntry] | None = None,
+    stubs: Stubs | None = None,
+    fed: Collection[Tensor] = (),
 ) -> Export:
     """State that changes is an input `s` and an output `s.next`; other state is an initializer.
 
     A model for a session has outputs for the graph's checks, and no origins. `entries` has the code
-    for the kernels of a lowered graph, which has made its rounding explicit already.
+    for the kernels of a lowered graph, which has made its rounding explicit already. `stubs`
+    takes the data of large tensors. The constants and state in `fed` become inputs.
     """
     refuse_bfloat16_interface(graph)
     if any(isinstance(node.op, Stabilized) for node in graph.nodes):
@@ -47,12 +65,12 @@ def export(
     if entries is None and not kernel_table(target).has_half_arithmetic:
         graph = round_explicitly(graph)
     outputs = dict(graph.outputs)
-    for state, value in graph.updates.items():
+    for state, value in graph.updates.items() if has_next_state(graph) or not for_session else ():
         name = conventions.next_name(state)
         if name in outputs or name in graph.inputs or name in graph.variables:
             raise GraphError(f"the name {name!r} is needed for the next value of {state!r}")
         outputs[name] = value
-    names = Names([*graph.named_tensors, *outputs])
+    names = Names([*graph.named_tensors, *outputs], stubs)
     checks = {names.fresh(): condition for _, condition in graph.checks}
     outputs |= checks
     if not outputs:
@@ -62,7 +80,7 @@ def export(
     model.opset_import.add(domain="", version=conventions.OPSET)
     model.graph.name = "gradir"
     writer = GraphWriter(model.graph, names, target, entries or {})
-    _write_leaves(writer, graph)
+    weights = _write_leaves(writer, graph, fed)
     inner = {tensor: name for name, tensor in graph.named_tensors.items() if name not in outputs}
     preferred = inner | {tensor: name for name, tensor in reversed(outputs.items())}
     writer.write(graph.nodes, preferred)
@@ -76,7 +94,12 @@ def export(
         sources[proto.name] = node
     if not for_session:
         _describe(model, graph, target, writer.sources)
-    return Export(model, graph, sources, list(checks))
+    return Export(model, graph, sources, list(checks), weights)
+
+
+def has_next_state(graph: Graph) -> bool:
+    """Whether any update is more than its state itself. If none is, a session needs no outputs."""
+    return any(value is not graph.variables[name] for name, value in graph.updates.items())
 
 
 def refuse_bfloat16_interface(graph: Graph) -> None:
@@ -96,13 +119,22 @@ def _without_checks(graph: Graph) -> Graph:
     return bypass(graph, Check).replace(checks=[]) if graph.checks else graph
 
 
-def _write_leaves(writer: GraphWriter, graph: Graph) -> None:
+def _write_leaves(writer: GraphWriter, graph: Graph, fed: Collection[Tensor]) -> dict[str, Array]:
+    weights = {}
     for name, tensor in [*graph.inputs.items(), *graph.variables.items()]:
         writer.define(tensor, name)
-        if name in graph.inputs or name in graph.updates:
+        if tensor in fed:
+            weights[name] = graph.state[name]
+        if name in graph.inputs or name in graph.updates or name in weights:
             writer.proto.input.append(value_info(name, tensor.type))
         else:
-            writer.proto.initializer.append(numpy_helper.from_array(graph.state[name], name))
+            writer.proto.initializer.append(writer.names.tensor(graph.state[name], name))
+    for node in graph.nodes:
+        if isinstance(node.op, Constant) and (tensor := node.outputs[0]) in fed:
+            weights[name := writer.names.fresh()] = node.op.value
+            writer.define(tensor, name)
+            writer.proto.input.append(value_info(name, tensor.type))
+    return weights
 
 
 def _describe(model: ModelProto, graph: Graph, target: Target, sources: Sequence[Node]) -> None:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+import mmap
 import os
+import secrets
 import stat
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +17,13 @@ from google.protobuf import json_format, text_format
 from google.protobuf.message import DecodeError, Message
 from onnx import ModelProto, TensorProto, helper, numpy_helper, parser
 
+from gradir import mapping
 from gradir.files import PathLike
 from gradir.ir import Array, DType
+from gradir.ir.arrays import freeze
 from gradir.ir.errors import FileError
 from gradir.onnx import limits
+from gradir.onnx.splicing import RAW_DATA, Field, Piece, fields, splice
 
 _LFS_POINTER = b"version https://git-lfs"
 _LFS_HINT = "fetch the real file with `git lfs pull`"
@@ -38,12 +43,17 @@ _DTYPES: dict[int, DType] = {
     code: helper.tensor_dtype_to_np_dtype(code)
     for code in map(TensorProto.DataType.Value, _PLAIN_TYPES.split())
 }
+_PACKED_BITS = {"INT4": 4, "UINT4": 4, "FLOAT4E2M1": 4, "INT2": 2, "UINT2": 2}
+_LEAST_STUB_BYTES = 1 << 14
+_files: dict[str, mapping.Version] = {}
+"""The large models that have been read, by the secret location that their stubs name."""
 
 
 def read_model(path: PathLike) -> ModelProto:
     """The model in a file, which is binary or in one of ONNX's text forms.
 
-    External data stays on the disk, for `read_array`. Nothing here needs the ops to be known.
+    External data stays on the disk, for `read_array`. So do the weights inside a large file, which
+    become *stubs* that look like external data. Nothing here needs the ops to be known.
     """
     path = Path(path)
     contents = _read_bytes(path)
@@ -66,19 +76,40 @@ def read_model(path: PathLike) -> ModelProto:
 
 def read_array(tensor: TensorProto, folder: Path) -> Array:
     """The read-only value of a tensor of a model that lies in `folder`."""
-    label = f"tensor {tensor.name!r}" if tensor.name else "a constant"
+    label = _label(tensor)
     dtype = element_type(tensor.data_type, label)
     if min(tensor.dims, default=0) < 0 or len(tensor.dims) > limits.MAX_RANK:
         raise FileError(f"{label} has the impossible shape {list(tensor.dims)[:8]}")
     try:
         if tensor.data_location == TensorProto.EXTERNAL:
-            array = _read_external(tensor, dtype, folder, label).reshape(tensor.dims)
-        else:
-            array = numpy_helper.to_array(tensor)
+            return read_bytes(tensor, folder).view(dtype).reshape(tensor.dims)
+        return freeze(numpy_helper.to_array(tensor))
     except (ValueError, TypeError):
-        raise FileError(f"the data of {label} does not fit its shape {list(tensor.dims)}") from None
-    array.flags.writeable = False
-    return array
+        raise _misfit(tensor) from None
+
+
+def read_bytes(tensor: TensorProto, folder: Path) -> Array:
+    """The bytes of a tensor of any element type, as ONNX packs them, in a read-only array."""
+    try:
+        if tensor.data_location == TensorProto.EXTERNAL:
+            return _read_external(tensor, folder)
+        packed = numpy_helper.from_array(numpy_helper.to_array(tensor))
+        return freeze(np.frombuffer(packed.raw_data, np.uint8))
+    except (ValueError, TypeError, KeyError):
+        raise _misfit(tensor) from None
+
+
+def byte_count(tensor: TensorProto) -> int:
+    bits = _PACKED_BITS.get(TensorProto.DataType.Name(tensor.data_type)) or 8 * _itemsize(tensor)
+    return -(-math.prod(tensor.dims) * bits // 8)
+
+
+def refer_to(tensor: TensorProto, **entries: str | int) -> None:
+    """Say that the tensor's data is external, and where."""
+    tensor.data_location = TensorProto.EXTERNAL
+    tensor.ClearField("external_data")
+    for key, value in entries.items():
+        tensor.external_data.add(key=key, value=str(value))
 
 
 def element_type(code: int, label: str) -> DType:
@@ -99,7 +130,7 @@ def external_files(model: ModelProto, folder: Path) -> set[Path]:
         folder / entry.value
         for tensor in tensors_in(model)
         for entry in tensor.external_data
-        if entry.key == "location"
+        if entry.key == "location" and entry.value not in _files
     }
 
 
@@ -138,9 +169,36 @@ def _read_bytes(path: Path) -> bytes:
             raise FileError(f"{path} is not a regular file")
         if status.st_size > limits.MAX_PROTOBUF_BYTES:
             raise FileError(f"{path} is not an ONNX model: those hold at most 2 GB in one file")
-        return path.read_bytes()
+        is_large = status.st_size >= mapping.LEAST_MAPPED_BYTES
+        return (is_large and _with_stubs(path)) or path.read_bytes()
     except OSError as error:
         raise FileError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _with_stubs(path: Path) -> bytes | None:
+    """The file without the data of its large tensors, or None if it is not a binary model."""
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        version = mapping.Version.of(path, os.fstat(file.fileno()))
+        known = (key for key, other in _files.items() if other == version)
+        location = next(known, f"#{secrets.token_hex(8)}")
+        _files[location] = version
+
+        def is_large(field: Field) -> bool:
+            return field.end - field.start >= _LEAST_STUB_BYTES
+
+        def cut_out(tensor: Field) -> Sequence[Piece]:
+            for raw in fields(data, tensor.start, tensor.end):
+                if raw.number == RAW_DATA:
+                    stub = TensorProto()
+                    refer_to(stub, location=location, offset=raw.start, length=raw.end - raw.start)
+                    rest = data[tensor.start : raw.key], data[raw.end : tensor.end]
+                    return [*rest, stub.SerializeToString()]
+            return [data[tensor.start : tensor.end]]
+
+        try:
+            return b"".join(splice(data, is_large, cut_out))  # type: ignore[arg-type]
+        except (ValueError, RecursionError):
+            return None
 
 
 def _parse_binary(contents: bytes) -> ModelProto | None:
@@ -175,22 +233,37 @@ def _parse_text(contents: bytes, path: Path) -> ModelProto | None:
         raise FileError(f"{path} is not a valid ONNX model in text form: {summary}") from None
 
 
-def _read_external(tensor: TensorProto, dtype: DType, folder: Path, label: str) -> Array:
+def _read_external(tensor: TensorProto, folder: Path) -> Array:
     entries = {entry.key: entry.value for entry in tensor.external_data}
-    path = _external_path(entries.get("location", ""), folder, label)
-    count, offset = math.prod(tensor.dims), int(entries.get("offset") or 0)
-    if offset < 0 or int(entries.get("length") or 0) not in (0, count * dtype.itemsize):
+    location, label = entries.get("location", ""), _label(tensor)
+    inside = _files.get(location)
+    path = inside.path if inside else _external_path(location, folder, label)
+    length, offset = byte_count(tensor), int(entries.get("offset") or 0)
+    if min(offset, length) < 0 or int(entries.get("length") or 0) not in (0, length):
         raise ValueError
     try:
+        if inside:  # not mapped, since programs commonly overwrite a model that they have loaded
+            return mapping.copy_bytes(inside, offset, length)
         with path.open("rb") as file:
             if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
                 raise FileError(f"{path} is a Git LFS pointer, not the weights", hint=_LFS_HINT)
-            if offset + count * dtype.itemsize > os.fstat(file.fileno()).st_size:
+            if offset + length > os.fstat(file.fileno()).st_size:
                 raise FileError(f"{path} is truncated: it ends before the data of {label} does")
-            file.seek(offset)
-            return np.fromfile(file, dtype.newbyteorder("<"), count).astype(dtype, copy=False)
+        return mapping.map_bytes(path, offset, length, _itemsize(tensor))
     except OSError as error:
         raise FileError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _itemsize(tensor: TensorProto) -> int:
+    return int(helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize)
+
+
+def _label(tensor: TensorProto) -> str:
+    return f"tensor {tensor.name!r}" if tensor.name else "a constant"
+
+
+def _misfit(tensor: TensorProto) -> FileError:
+    return FileError(f"the data of {_label(tensor)} does not fit its shape {list(tensor.dims)}")
 
 
 def _external_path(location: str, folder: Path, label: str) -> Path:

@@ -5,17 +5,18 @@ from __future__ import annotations
 from pathlib import Path
 
 import safetensors
-import safetensors.numpy
 
-from gradir.files import PathLike, require_writable, write_atomically
+from gradir.files import Content, PathLike, require_writable, write_atomically
 from gradir.ir import BFLOAT16, CPU, DTypeError, Graph, Target
 from gradir.ir.errors import FileError
 from gradir.ir.traversal import nested_nodes
+from gradir.mapping import mapped_files
 from gradir.onnx import conventions
 from gradir.onnx.declarations import Declarations
 from gradir.onnx.export import export
-from gradir.onnx.serializing import serialize
+from gradir.onnx.serializing import Stubs, serialize
 from gradir.ops.convolution import Convolution
+from gradir.tensor_files import safetensors_writer
 
 
 def save(
@@ -27,16 +28,19 @@ def save(
         raise FileError(f"cannot write a model to {path}", hint="name it like model.onnx")
     require_writable(path)
     _refuse_bfloat16_convolutions(graph)
-    model = export(graph, target).model
-    contents = {}
+    for file in mapped_files(graph.state.values()):
+        file.require_unchanged()
+    stubs = Stubs()
+    model = export(graph, target, stubs=stubs).model
+    contents: dict[Path, Content] = {}
     if graph.updates:
         require_own_state(path)
         state = {name: graph.state[name] for name in graph.updates}
         metadata = {conventions.FORMAT_KEY: str(conventions.FORMAT_VERSION)}
-        contents[conventions.state_path(path)] = safetensors.numpy.save(state, metadata)
+        contents[conventions.state_path(path)] = safetensors_writer(state, metadata)
     if declarations:
         declarations.add_to(model)
-    write_atomically(contents | serialize(model, path))
+    write_atomically(contents | serialize(model, path, stubs))
 
 
 def require_own_state(model: Path) -> None:

@@ -14,13 +14,15 @@ from gradir.ir import Constant, Dim, Graph, Node, Target, Tensor, TensorType, up
 from gradir.ir.leaves import placeholder
 from gradir.onnx import conventions
 from gradir.onnx.legalization import kernel_table, legalize
+from gradir.onnx.serializing import Stubs
 from gradir.onnx.sizes import SizeWriter
 
 
 class Names:
-    """What all graphs of a model share: its value names, which must differ, and its domains."""
+    """What all graphs of a model share: its value names, which must differ, domains and stubs."""
 
-    def __init__(self, reserved: Iterable[str]) -> None:
+    def __init__(self, reserved: Iterable[str], stubs: Stubs | None = None) -> None:
+        self.tensor = stubs.tensor if stubs else numpy_helper.from_array
         self._reserved = set(reserved)
         self._numbers = itertools.count()
         self.opsets: dict[str, int] = {}
@@ -98,7 +100,7 @@ class GraphWriter:
         key = Constant(np.asarray(value, dtype))
         if key not in self._constants:
             self._constants[key] = self.names.fresh()
-            self.proto.initializer.append(numpy_helper.from_array(key.value, self._constants[key]))
+            self.proto.initializer.append(self.names.tensor(key.value, self._constants[key]))
         return self._constants[key]
 
     def sizes(self, dims: Iterable[Dim]) -> str:

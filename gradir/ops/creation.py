@@ -33,8 +33,8 @@ from gradir.ir import (
     as_dim,
     as_shape,
 )
+from gradir.ir.arrays import frozen_copy
 from gradir.ir.dims import is_negative
-from gradir.ir.leaves import frozen_copy
 from gradir.ir.scalars import index_value
 from gradir.ir.types import as_dtype, is_float, is_numeric
 

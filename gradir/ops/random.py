@@ -35,7 +35,8 @@ from gradir.ir import (
     product,
     upstream,
 )
-from gradir.ir.leaves import NamedLeaf, frozen_copy
+from gradir.ir.arrays import frozen_copy
+from gradir.ir.leaves import NamedLeaf
 from gradir.ir.origin import scoped_name
 from gradir.ir.streams import RANDOM_ORIGIN, new_stream
 from gradir.ir.types import broadcast_shapes, require_kind

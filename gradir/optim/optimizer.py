@@ -12,6 +12,7 @@ import numpy as np
 
 from gradir import ops
 from gradir.ir import FLOAT32, DType, Role, Tensor, derived_from
+from gradir.ir.arrays import freeze
 from gradir.ir.options import require_non_negative, require_positive, select_names
 from gradir.ir.origin import Origin, current_origin, new_site
 from gradir.optim.schedules import Rate, rate_at, require_rate
@@ -31,7 +32,8 @@ class Step:
 
     def decayed_sum(self, owner: str, name: str, term: Tensor, decay: float) -> Tensor:
         """The next value of the state `<owner>.<name>`: `decay` times the last, plus `term`."""
-        total = ops.state(f"{owner}.{name}", np.zeros(term.shape), term.dtype)
+        zeros = freeze(np.zeros(term.shape, term.dtype))  # never written, they take no memory
+        total = ops.state(f"{owner}.{name}", zeros, term.dtype)
         self.updates[total] = total * decay + term
         return self.updates[total]
 

@@ -45,6 +45,8 @@ def fuse(graph: Graph, rules: FusionRules) -> Graph:
 def _prepared(node: Node, operands: Sequence[Tensor], rules: FusionRules) -> Sequence[Tensor]:
     if isinstance(node.op, Fence):
         return [Barrier()(operands[0])]
+    if isinstance(node.op, Fused):
+        return rebuild(node, operands)
     return rebuild(node, operands, node.op.map_bodies(lambda body: fuse(body, rules)))
 
 

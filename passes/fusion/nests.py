@@ -59,6 +59,8 @@ class Nest:
     has_anchor: bool
     """Whether the first member, such as a product, has a schedule of its own, which the others
     follow. The domain's columns are then its last axis."""
+    overwrites: bool = False
+    """Whether each member takes the place of the body's input with the same number."""
 
     @cached_property
     def members(self) -> dict[Tensor, Level]:
@@ -102,7 +104,7 @@ class Nest:
             for n in self.body.nodes
         )
         members = tuple(numbers[member.node] for member in self.members)
-        return nodes, members, self.domain, self.levels, self.stored
+        return nodes, members, self.domain, self.levels, self.stored, self.overwrites
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,6 +139,13 @@ class Fused(Kernel, Composite):
         others = " ".join(kind if n == 1 else f"{kind}*{n}" for kind, n in counts.items())
         parts = [*(node.op.kind for node in anchors), others]
         return f"Fused({', '.join(filter(None, parts))})"
+
+
+class Commit(Fused):
+    """A step's last kernel, which overwrites the state if its first operand holds."""
+
+    def describe(self) -> str:
+        return f"Commit({sum(len(nest.members) for nest in self.nests if nest.overwrites)} tensors)"
 
 
 def is_reduction(tensor: Tensor) -> bool:

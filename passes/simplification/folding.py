@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from gradir.ir import Constant, GraphError, Op, Tensor, rewrites
+from gradir.ir.arrays import frozen_copy
 from gradir.ir.evaluate import evaluate_node
-from gradir.ir.leaves import frozen_copy
 from gradir.ops.shape import Broadcast
 
 MAX_FOLDED_GROWTH = 1 << 16

@@ -20,6 +20,7 @@ from gradir.runtime.codegen.evaluation import Routine
 from gradir.runtime.compiler import Compiler, Symbol, ToolchainError
 from gradir.runtime.cores import allowed_cores
 from gradir.runtime.cpu.depthwise import schedule_depthwise
+from gradir.runtime.cpu.overwriting import schedule_overwrite
 from gradir.runtime.cpu.pointwise import schedule_pointwise
 from gradir.runtime.cpu.products import schedule_product
 from gradir.runtime.cpu.renderer import NAME, Source, render
@@ -78,7 +79,7 @@ class CpuToolchain:
 def render_nest(nest: Nest, vectors: Vectors) -> Rendered:
     routine, first = Routine(nest), next(iter(nest.members))
     schedule = _SCHEDULES[type(first.op)] if nest.has_anchor else schedule_pointwise
-    schedule(routine, vectors)
+    (schedule_overwrite if nest.overwrites else schedule)(routine, vectors)
     return Rendered(routine, [render(function, vectors.lanes) for function in routine.functions])
 
 

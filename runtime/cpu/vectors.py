@@ -27,6 +27,10 @@ class Block(NamedTuple):
     def start(self) -> Index:
         return self.number * self.size
 
+    def at(self, position: Index) -> Index:
+        """A position within the block, counted from the start of all."""
+        return self.start + position
+
     @property
     def length(self) -> Index:
         return (self.total - self.start).at_most(self.size)

@@ -87,6 +87,5 @@ def _changes(step: Graph, target: Target, *, generated: bool) -> Mapping[str, Ar
     for _ in range(_STEPS):
         images = rng.standard_normal((4, 16, 16, 3), np.float32)
         executable.step({"images": images, "tokens": rng.integers(10, size=(4, 16))}, state)
-        state.swap()
     trained = state.read()
     return {name: trained[name] - step.state[name] for name in step.parameters}

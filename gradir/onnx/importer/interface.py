@@ -10,12 +10,13 @@ import safetensors
 from onnx import ModelProto, TensorProto, ValueInfoProto
 
 from gradir.ir import Array, Dim, TensorType, as_dim
+from gradir.ir.arrays import frozen_copy
 from gradir.ir.binding import conform
 from gradir.ir.errors import FeedError, FileError
-from gradir.ir.leaves import frozen_copy
 from gradir.onnx import conventions, limits
 from gradir.onnx.importer.weights import Kind
 from gradir.onnx.reading import element_type
+from gradir.tensor_files import map_safetensors
 
 _NOT_NAMES = {"", "?", "-1", "None", "none", "null"}  # exporters write these for unrelated sizes
 
@@ -69,16 +70,14 @@ def read_state(path: Path, inputs: Sequence[ValueInfoProto]) -> Mapping[str, Arr
             hint="copy the two files together",
         )
     try:
-        with safetensors.safe_open(path, "np") as file:
-            _check_format((file.metadata() or {}).get(conventions.FORMAT_KEY, "1"), str(path))
-            if missing := {info.name for info in inputs}.difference(file.keys()):
-                raise FileError(f"{path} belongs to another model: it lacks {min(missing)!r}")
-            return {
-                info.name: frozen_copy(
-                    conform(repr(info.name), file.get_tensor(info.name), input_type(info))
-                )
-                for info in inputs
-            }
+        arrays, metadata = map_safetensors(path)
+        _check_format(metadata.get(conventions.FORMAT_KEY, "1"), str(path))
+        if missing := {info.name for info in inputs}.difference(arrays):
+            raise FileError(f"{path} belongs to another model: it lacks {min(missing)!r}")
+        return {
+            info.name: frozen_copy(conform(repr(info.name), arrays[info.name], input_type(info)))
+            for info in inputs
+        }
     except FeedError as error:
         raise FileError(f"{path} belongs to another model: {error.cause}") from None
     except (safetensors.SafetensorError, OSError, TypeError) as error:
