@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from gradir import ops
 from gradir.autodiff.reverse import require_connected, require_differentiable, seed_for
 from gradir.ir import Graph, GraphError, derived_from
-from gradir.ir.options import select_names
+from gradir.ir.naming import select_tensors
 from gradir.ops.statistics import widened
 from gradir.passes.attention import recognize_attention
 from gradir.passes.precision import LossScaleLike, backward, with_precision
@@ -31,11 +31,9 @@ def differentiate(
     weights that sum. At any `precision` the gradients are still float32, and unscaled.
     """
     y = graph.tensor(of)
-    floats = [name for name, tensor in graph.named_tensors.items() if tensor.type.is_float]
     patterns = [wrt] if isinstance(wrt, str) else list(wrt)
-    names = select_names(
-        patterns, [*floats, *(p for p in patterns if p in graph.named_tensors)], "tensor"
-    )
+    known = {k: x for k, x in graph.named_tensors.items() if x.type.is_float or k in patterns}
+    names = select_tensors(patterns, known, "tensor")
     for name in [*names, *([of] if cotangent else [])]:
         if name + suffix in graph.named_tensors:
             hint = "choose another suffix"

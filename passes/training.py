@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import TypeAlias
 
 from gradir.autodiff.reverse import require_connected, require_differentiable, seed_for
-from gradir.ir import Graph, GraphError, OptionError, Role, Tensor
+from gradir.ir import Graph, GraphError, Node, OptionError, Role, Tensor, Variable, transform
 from gradir.ir.errors import DisconnectedGradientError
 from gradir.ir.graph import require_graph
-from gradir.ir.options import select_names
+from gradir.ir.naming import matching, select_tensors
 from gradir.optim import Optimizer
 from gradir.passes.attention import recognize_attention
 from gradir.passes.given_gradients import (
@@ -43,8 +44,10 @@ def training_step(
     """`graph`, with updates that take one step of `optimizer` on the scalar `loss`.
 
     The parameters in `trainable` are trained, by default all that the loss has a gradient for,
-    except those in `frozen`. Both take tensors, names or globs. The outputs are computed before
-    the update. A trained parameter of a half type becomes float32, so that no update is lost.
+    except those in `frozen`. Both take tensors, names or globs. An entry of `trainable` that
+    matches no parameter may match fixed state, such as a buffer, which is then trained too. The
+    outputs are computed before the update. A trained parameter of a half type becomes float32, so
+    that no update is lost.
 
     `gradients` maps parameters, or their names, to the tensors to use as their gradients. The
     others still get that of the loss. If there are no others, the graph needs no loss.
@@ -60,6 +63,7 @@ def training_step(
         raise OptionError(f"{optimizer!r} is not an optimizer", hint="try optim.SGD(0.1)")
     require_graph(graph, "trained")
     chosen = None if trainable is None else _patterns(trainable)
+    graph = _with_named_state_trainable(graph, chosen or ())
     names = _trained_names(graph, chosen, frozen)
     given = {} if gradients is None else checked_gradients(graph, gradients, names)
     swept = [name for name in names if name not in given]
@@ -124,11 +128,25 @@ def _scalar_loss(graph: Graph, name: str) -> Tensor:
     return loss
 
 
+def _with_named_state_trainable(graph: Graph, patterns: Iterable[str]) -> Graph:
+    """A pattern that matches no parameter means fixed state, which then becomes a parameter."""
+    fixed = {k: x for k, x in graph.variables.items() if x.type.is_float and k not in graph.updates}
+    others = [pattern for pattern in patterns if not matching(pattern, graph.parameters)]
+    names = {name for pattern in others for name in matching(pattern, fixed)}
+
+    def make_trainable(node: Node, operands: Sequence[Tensor]) -> Sequence[Tensor] | None:
+        if isinstance(node.op, Variable) and node.op.name in names:
+            return [replace(node.op, trainable=True, guess="")()]
+        return None
+
+    return transform(graph, make_trainable, keep_order=True) if names else graph
+
+
 def _trained_names(graph: Graph, trainable: Sequence[str] | None, frozen: Parameters) -> list[str]:
     names = list(graph.parameters)
     if trainable is not None:
-        names = select_names(trainable, names, "parameter")
-    left_out = set(select_names(_patterns(frozen), graph.variables, "parameter"))
+        names = select_tensors(trainable, graph.parameters, "parameter")
+    left_out = set(select_tensors(_patterns(frozen), graph.variables, "parameter"))
     if left_out and left_out.issuperset(names):
         raise OptionError("every parameter is frozen, so there is nothing to train")
     return [name for name in names if name not in left_out]

@@ -41,6 +41,10 @@ class Variable(NamedLeaf):
     trainable: bool
     is_default: bool = field(default=False, repr=False)
     """Whether it gives way to any other state of its name that a graph has."""
+    aliases: tuple[str, ...] = field(default=(), repr=False)
+    """For an imported weight, the names that its source and its tied copies have, best first."""
+    guess: str = field(default="", repr=False)
+    """Why an imported weight is trained, tied or kept fixed, if its file does not settle that."""
 
     def attributes(self) -> dict[str, Any]:
         return {"name": self.name, "value": self.value, "trainable": self.trainable}

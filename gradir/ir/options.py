@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
-from fnmatch import fnmatchcase
+from collections.abc import Callable
 from numbers import Integral, Real
 from typing import Any
 
-from gradir.ir.errors import OptionError, suggest
+from gradir.ir.errors import OptionError
 
 
 def is_count(value: object, least: int = 1) -> bool:
@@ -32,18 +31,6 @@ def require_non_negative(option: str, value: object) -> None:
 
 def require_positive(option: str, value: object) -> None:
     _require(option, value, "a finite number above 0", lambda x: 0 < x < math.inf)
-
-
-def select_names(patterns: str | Iterable[str], known: Iterable[str], what: str) -> list[str]:
-    """The known names that match. A pattern that is itself a name means only that one."""
-    names = dict.fromkeys(known)
-    selected: list[str] = []
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
-        matches = [pattern] if pattern in names else [n for n in names if fnmatchcase(n, pattern)]
-        if not matches:
-            raise OptionError(f"no {what} matches {pattern!r}", hint=suggest(pattern, names))
-        selected += matches
-    return list(dict.fromkeys(selected))
 
 
 def _require(option: str, value: object, wanted: str, holds: Callable[[float], bool]) -> None:

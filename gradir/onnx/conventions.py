@@ -7,6 +7,7 @@ from pathlib import Path
 OPSET = 21  # from 22 on, several ops lack CUDA kernels
 IR_VERSION = 10
 FORMAT_VERSION = 1
+WEIGHT_RULES = 3  # the version of the rules that choose a foreign file's parameters
 RESERVED_DOMAIN_PREFIX = "gradir."  # of the custom ops in a session, which no file may use
 
 # Of the model. The two lists are JSON arrays of names.
@@ -14,6 +15,9 @@ FORMAT_KEY = "gradir.format"
 DEVICE_KEY = "gradir.device"
 PARAMETERS_KEY = "gradir.parameters"
 STATE_KEY = "gradir.state"
+# JSON objects with a list of texts for some state tensors. Either may be absent.
+ALIASES_KEY = "gradir.aliases"
+GUESSES_KEY = "gradir.guesses"
 
 # Of a node: the fields of its origin, and the gradir op that it is a part of.
 SCOPE_KEY = "gradir.scope"

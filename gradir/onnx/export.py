@@ -20,6 +20,7 @@ from gradir.ir import (
     Node,
     Target,
     Tensor,
+    Variable,
 )
 from gradir.ir.rewrite import bypass
 from gradir.onnx import conventions
@@ -145,6 +146,12 @@ def _describe(model: ModelProto, graph: Graph, target: Target, sources: Sequence
         conventions.PARAMETERS_KEY: json.dumps(list(graph.parameters)),
         conventions.STATE_KEY: json.dumps(others),
     }
+    state = [x.op for x in graph.variables.values() if isinstance(x.op, Variable)]
+    notes = {
+        conventions.ALIASES_KEY: {op.name: list(op.aliases) for op in state if op.aliases},
+        conventions.GUESSES_KEY: {op.name: [op.guess] for op in state if op.guess},
+    }
+    properties |= {key: json.dumps(entries) for key, entries in notes.items() if entries}
     helper.set_model_props(model, properties)
     sites: dict[int, int] = {}  # renumbered, so that equal programs write equal files
     for proto, node in zip(model.graph.node, sources, strict=True):

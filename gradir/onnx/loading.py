@@ -15,19 +15,25 @@ from gradir.ir.errors import FileError, GradirError, OptionError
 from gradir.onnx import conventions
 from gradir.onnx.declarations import Declarations
 from gradir.onnx.importer import import_model
+from gradir.onnx.importer.model import weights_of
 from gradir.onnx.importer.structure import model_nodes
+from gradir.onnx.importer.weights import Place
+from gradir.onnx.importer.weights.unmerging import unmerge
 from gradir.onnx.reading import external_files, read_model
 from gradir.onnx.stateless import without_counter
 from gradir.ops.random import COUNTER
 
 
-def load(path: PathLike, *, batch_norm: str = "file") -> Graph:
+def load(
+    path: PathLike, *, batch_norm: str = "file", weight_rules: int = conventions.WEIGHT_RULES
+) -> Graph:
     """The graph of an ONNX file. For a saved training step, the state file beside it is read too.
 
     `batch_norm` is "file", to keep each BatchNormalization node's mode; "training", to use the
     batch's statistics and update the stored ones; or "inference", to use the stored ones.
+    `weight_rules` 1 or 2 chooses the parameters as an earlier release did, to resume its runs.
     """
-    file = ModelFile(path)
+    file = ModelFile(path, weight_rules)
     graph = file.load(batch_norm=batch_norm)
     file.warn_of_idle_mode(batch_norm)
     return graph
@@ -36,9 +42,21 @@ def load(path: PathLike, *, batch_norm: str = "file") -> Graph:
 class ModelFile:
     """An ONNX file that has been read."""
 
-    def __init__(self, path: PathLike) -> None:
-        self.path = Path(path)
+    def __init__(self, path: PathLike, weight_rules: int = conventions.WEIGHT_RULES) -> None:
+        if weight_rules not in range(1, conventions.WEIGHT_RULES + 1):
+            raise OptionError(
+                f"weight_rules must be 1 to {conventions.WEIGHT_RULES}, not {weight_rules!r}"
+            )
+        self.path, self.weight_rules = Path(path), weight_rules
         self.model = read_model(self.path)
+        if weight_rules == conventions.WEIGHT_RULES:
+            unmerge(self.model.graph)
+
+    @property
+    def places(self) -> dict[str, tuple[Place, ...]]:
+        """Where each stored array lies in `model`, by its name in the graph. Tied copies follow."""
+        weights = weights_of(self.model, self.path, self.weight_rules)
+        return {name: weight.places for name, weight in weights.items()}
 
     @property
     def paths(self) -> list[Path]:
@@ -85,6 +103,7 @@ class ModelFile:
                 update_statistics=update_statistics,
                 count_noise=dropout == "counted",
                 tensors=tensors,
+                weight_rules=self.weight_rules,
             )
         except OptionError:
             raise

@@ -13,7 +13,8 @@ import numpy as np
 from gradir import ops
 from gradir.ir import FLOAT32, DType, Role, Tensor, derived_from
 from gradir.ir.arrays import freeze
-from gradir.ir.options import require_non_negative, require_positive, select_names
+from gradir.ir.naming import select_tensors
+from gradir.ir.options import require_non_negative, require_positive
 from gradir.ir.origin import Origin, current_origin, new_site
 from gradir.optim.schedules import Rate, rate_at, require_rate
 
@@ -73,8 +74,8 @@ class Optimizer:
     def updates(self, gradients: Mapping[Tensor, Tensor]) -> dict[Tensor, Tensor]:
         """Given each parameter's gradient, the next value of each and of the optimizer's state."""
         dtype = np.result_type(FLOAT32, *{w.dtype for w in gradients})
-        names = [str(w.name) for w in gradients]
-        exempt = set(select_names(self.no_decay, names, "trained parameter"))
+        trained = {str(w.name): w for w in gradients}
+        exempt = set(select_tensors(self.no_decay, trained, "trained parameter"))
         with derived_from(_shared_origin()):
             count = ops.state(STEP_COUNT, 0)
             step = Step(rate_at(self.learning_rate, count.astype(dtype)), {count: count + 1})

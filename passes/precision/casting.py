@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from gradir import ops
 from gradir.ir import (
     BFLOAT16,
     FLOAT16,
+    FLOAT32,
     DType,
     Graph,
     Node,
     OptionError,
     Tensor,
+    Variable,
     derived_from,
     rebuild,
     require_choice,
 )
+from gradir.ir.arrays import freeze
 from gradir.ir.errors import suggest
 from gradir.ir.rewrite import substitute_tensors
 from gradir.ops.elementwise import Elementwise
@@ -104,9 +108,10 @@ def _master_weights(graph: Graph, names: Iterable[str]) -> dict[Tensor, Tensor]:
     """A float32 parameter for each of these that has a half type."""
     masters = {}
     for name in names:
-        if (w := graph.parameters[name]).type.is_half and name not in graph.updates:
+        w = graph.parameters[name]
+        if isinstance(w.op, Variable) and w.type.is_half and name not in graph.updates:
             with derived_from(w.origin):
-                masters[w] = ops.parameter(name, graph.state[name])
+                masters[w] = replace(w.op, value=freeze(w.op.value.astype(FLOAT32)))()
     return masters
 
 

@@ -10,10 +10,12 @@ import gradir as gr
 from gradir.autodiff import pull_back
 from gradir.autodiff.reverse import seed_for
 from gradir.ir.dims import substitute
+from gradir.ir.naming import aliases
 from gradir.passes import peak_memory, schedule
 from gradir.passes.flops import count_flops
 from gradir.passes.memory.modes import format_size
 from gradir.tools.commands import flags
+from gradir.tools.commands.guesses import print_guesses
 from gradir.tools.commands.printing import print_table, say, with_prefix
 from gradir.tools.commands.sizes import example_sizes
 
@@ -58,13 +60,18 @@ def _describe(graph: gr.Graph, given: Mapping[str, int], *, with_inner: bool) ->
         inner = [(k, t) for k, t in graph.named_tensors.items() if k not in outer and t.inputs]
         print_table("inner tensors", [(name, t.type, t.op.kind) for name, t in inner])
     print_table("totals", totals)
+    print_guesses(graph)
     say("gradients")
     for line in _gradient_findings(graph):
         say(f"  {line}")
 
 
 def _print_tensors(title: str, tensors: Mapping[str, gr.Tensor]) -> None:
-    print_table(title, [(name, tensor.type) for name, tensor in tensors.items()])
+    print_table(title, [(name, x.type, _other_names(x)) for name, x in tensors.items()])
+
+
+def _other_names(tensor: gr.Tensor) -> str:
+    return ", ".join(alias for alias in aliases(tensor) if alias != tensor.name)
 
 
 def _totals(graph: gr.Graph, given: Mapping[str, int]) -> Iterator[tuple[str, str]]:

@@ -17,7 +17,7 @@ from gradir.ir import (
     upstream,
 )
 from gradir.ir.errors import DisconnectedGradientError, suggest
-from gradir.ir.options import select_names
+from gradir.ir.naming import select_tensors
 from gradir.ir.rewrite import substitute_tensors
 from gradir.ir.types import normalize_axis
 from gradir.ops.activation import LogSoftmax, Softmax
@@ -53,7 +53,8 @@ def select_sources(graph: Graph, y: Tensor, patterns: Sequence[str]) -> list[str
     for name in set(patterns).intersection(graph.named_tensors).difference(sources):
         require_differentiable([y, x := graph.tensor(name)])
         raise DisconnectedGradientError(f"{y.describe()} does not depend on {x.describe()}")
-    return select_names(patterns, sources, "tensor that the result depends on")
+    tensors = {name: graph.tensor(name) for name in sources}
+    return select_tensors(patterns, tensors, "tensor that the result depends on")
 
 
 def with_loss(model: Graph, loss: str, of: str | None, class_axis: int | None) -> Graph:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import TypeGuard
 
 import safetensors
 from onnx import ModelProto, TensorProto, ValueInfoProto
@@ -14,7 +16,7 @@ from gradir.ir.arrays import frozen_copy
 from gradir.ir.binding import conform
 from gradir.ir.errors import FeedError, FileError
 from gradir.onnx import conventions, limits
-from gradir.onnx.importer.weights import Kind
+from gradir.onnx.importer.weights import Kind, Weight
 from gradir.onnx.reading import element_type
 from gradir.tensor_files import map_safetensors
 
@@ -56,10 +58,42 @@ def declared_state(model: ModelProto) -> dict[str, Kind] | None:
             names = json.loads(properties.get(key, ""))
         except (ValueError, RecursionError):
             names = None
-        if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        if not _are_names(names):
             raise FileError(f"the metadata {key} is damaged")
         kinds |= dict.fromkeys(names, kind)
     return kinds
+
+
+def as_declared(
+    model: ModelProto, kinds: Mapping[str, Kind], weights: Mapping[str, Weight]
+) -> dict[str, Weight]:
+    """The arrays of a file that gradir wrote, with the kinds, names and order that they had."""
+    aliases = _notes(model, conventions.ALIASES_KEY)
+    guesses = _notes(model, conventions.GUESSES_KEY)
+    return {
+        name: replace(
+            weights[name],
+            kind=kinds.get(name, Kind.CONSTANT),
+            aliases=tuple(aliases.get(name, ())),
+            guess="; ".join(guesses.get(name, ())),
+        )
+        for name in {**kinds, **weights}
+        if name in weights
+    }
+
+
+def _notes(model: ModelProto, key: str) -> Mapping[str, list[str]]:
+    try:
+        notes = json.loads(next((e.value for e in model.metadata_props if e.key == key), "{}"))
+    except (ValueError, RecursionError):
+        notes = None
+    if not isinstance(notes, dict) or not all(map(_are_names, notes.values())):
+        raise FileError(f"the metadata {key} is damaged")
+    return notes
+
+
+def _are_names(value: object) -> TypeGuard[list[str]]:
+    return isinstance(value, list) and all(isinstance(name, str) for name in value)
 
 
 def read_state(path: Path, inputs: Sequence[ValueInfoProto]) -> Mapping[str, Array]:

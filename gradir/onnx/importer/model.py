@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import onnx
-from onnx import ModelProto, NodeProto
+from onnx import ModelProto, ValueInfoProto
 
 from gradir.ir import (
-    Array,
     Constant,
     Graph,
     Input,
@@ -29,11 +28,12 @@ from gradir.onnx.importer import interface, structure
 from gradir.onnx.importer.functions import opsets_of
 from gradir.onnx.importer.origins import Origins
 from gradir.onnx.importer.walker import Frame, Source
-from gradir.onnx.importer.weights import Kind, classify, unlearned_in_pytorch
+from gradir.onnx.importer.weights import Kind, Place, Weight, find_weights
 from gradir.onnx.reading import read_array
 from gradir.ops.effects import assign
 from gradir.ops.elementwise import Identity
 from gradir.ops.random import COUNTER, reserve_streams
+from gradir.ops.shape import Transpose
 
 OLDEST_OPSET = 7
 BATCH_NORM_MODES = ("file", "training", "inference")
@@ -48,6 +48,7 @@ def import_model(
     update_statistics: bool = False,
     count_noise: bool = True,
     tensors: dict[str, Tensor] | None = None,
+    weight_rules: int = conventions.WEIGHT_RULES,
 ) -> Graph:
     """The graph of a model, whose external data and state file lie beside `path`.
 
@@ -56,10 +57,27 @@ def import_model(
     require_choice("batch_norm", batch_norm, BATCH_NORM_MODES)
     updates = update_statistics or batch_norm == "training"
     importing = _ModelImport(model, path, batch_norm, updates, count_noise)
-    graph = importing.run()
+    graph = importing.run(weights_of(model, path, weight_rules))
     if tensors is not None:
         tensors |= {k: x for k, x in importing.frame.values.items() if isinstance(x, Tensor)}
     return graph
+
+
+def weights_of(model: ModelProto, path: Path, rules: int) -> dict[str, Weight]:
+    """The arrays in a model, by their names in its graph. Those of a foreign one are classified."""
+    graph, declared = model.graph, interface.declared_state(model)
+    if graph.sparse_initializer:
+        raise FileError("sparse initializers are not supported")
+    outputs = [output.name for output in graph.output]
+    nodes = structure.needed_in_order(graph.node, outputs)
+    if declared is None:
+        return find_weights(model, nodes, path.parent, rules)
+    used = {*outputs, *declared, *(name for node in nodes for name in structure.reads(node))}
+    return {
+        tensor.name: Weight(read_array(tensor, path.parent), (Place(tensor.name),), True)
+        for tensor in graph.initializer
+        if tensor.name in used
+    }
 
 
 class _ModelImport:
@@ -74,7 +92,7 @@ class _ModelImport:
         is_foreign = self.declared is None
         count_noise &= is_foreign  # a file of gradir's has all the state that it needs
         source = Source(model, path.parent, functions, batch_norm, updates, count_noise, is_foreign)
-        self.frame = Frame(source, _checked_opsets(model), {})
+        self.frame = Frame(source, _checked_opsets(model), {}, bodies=())
         self.outputs = [output.name for output in model.graph.output]
         self.nodes = structure.needed_in_order(model.graph.node, self.outputs)
         self.origins = list(map(Origins().of, self.nodes))
@@ -82,10 +100,10 @@ class _ModelImport:
         self.variables: dict[str, Tensor] = {}
         self.changing: list[str] = []
 
-    def run(self) -> Graph:
+    def run(self, weights: dict[str, Weight]) -> Graph:
         if not self.outputs:
             raise FileError("the model has no outputs")
-        self._define_leaves()
+        self._define_leaves(weights)
         self._restore_noise()
         values = self.frame.values
         leaves = set(values)
@@ -104,39 +122,52 @@ class _ModelImport:
             del updates[self.variables[COUNTER]]
         return Graph(outputs, inputs=[*self.inputs, *self.variables.values()], updates=updates)
 
-    def _define_leaves(self) -> None:
-        arrays, initializers = self._stored_arrays()
+    def _define_leaves(self, weights: dict[str, Weight]) -> None:
         stored = {tensor.name for tensor in self.model.graph.initializer}
         given = {info.name: info for info in self.model.graph.input if info.name not in stored}
-        if self.declared is None:
-            readers = [node for node in self.nodes if not arrays.keys() >= set(node.output)]
-            kinds = classify(arrays, initializers, readers)
-            for name in unlearned_in_pytorch(self.model.graph):
-                if kinds.get(name) is Kind.PARAMETER:
-                    kinds[name] = Kind.STATE
-        else:
-            kinds = self.declared
-            self.changing = [name for name in given if name in kinds]
-            if lost := {conventions.next_name(s) for s in self.changing} - set(self.outputs):
-                raise FileError(f"it is a training step, but lacks the output {min(lost)!r}")
-            if self.changing:
-                state = [given.pop(name) for name in self.changing]
-                arrays |= interface.read_state(conventions.state_path(self.path), state)
+        if self.declared is not None:
+            self.changing = [name for name in given if name in self.declared]
+            state = self._changing_state([given.pop(name) for name in self.changing])
+            weights = interface.as_declared(self.model, self.declared, weights | state)
         for name, info in given.items():
             with derived_from(Origin("", "", new_site())):
                 self.inputs.append(Input(name, interface.input_type(info))())
             self.frame.values[name] = self.inputs[-1]
         origins = self._leaf_origins()
-        for name in [name for name in {**kinds, **arrays} if name in arrays]:
-            kind = kinds.get(name, Kind.CONSTANT)
-            with derived_from(origins.get(name) or Origin("", "", new_site())):
-                if kind is Kind.CONSTANT:
-                    leaf = Constant(arrays[name])()
-                    leaf.name = None if self._is_generated(name) else name
-                else:
-                    leaf = Variable(name, arrays[name], trainable=kind is Kind.PARAMETER)()
-                    self.variables[name] = leaf
-            self.frame.values[name] = leaf
+        for name, weight in weights.items():
+            own, *copies = weight.places
+            if weight.kind is Kind.CONSTANT and own.bodies:
+                continue
+            with derived_from(origins.get(own.value) or Origin("", "", new_site())):
+                leaf = self._define(own, self._leaf(name, weight))
+            for copy in copies:
+                with derived_from(origins.get(copy.value) or Origin("", "", new_site())):
+                    tied = Transpose((1, 0))(leaf) if copy.transposed else Identity()(leaf)
+                self._define(copy, tied if copy.bodies else tied.named(copy.value))
+
+    def _changing_state(self, inputs: Sequence[ValueInfoProto]) -> dict[str, Weight]:
+        if lost := {conventions.next_name(s) for s in self.changing} - set(self.outputs):
+            raise FileError(f"it is a training step, but lacks the output {min(lost)!r}")
+        arrays = interface.read_state(conventions.state_path(self.path), inputs) if inputs else {}
+        return {name: Weight(array, (Place(name),), True) for name, array in arrays.items()}
+
+    def _leaf(self, name: str, weight: Weight) -> Tensor:
+        if weight.kind is Kind.CONSTANT:
+            leaf = Constant(weight.array)()
+            leaf.name = None if self._is_generated(name) else name
+            return leaf
+        trainable = weight.kind is Kind.PARAMETER
+        leaf = Variable(name, weight.array, trainable, aliases=weight.aliases, guess=weight.guess)()
+        # State in a body belongs to the graph only if the body turns out to be translated.
+        if not weight.places[0].bodies:
+            self.variables[name] = leaf
+        return leaf
+
+    def _define(self, place: Place, tensor: Tensor) -> Tensor:
+        in_bodies = self.frame.source.weights_in_bodies
+        values = in_bodies.setdefault(place.bodies, {}) if place.bodies else self.frame.values
+        values[place.value] = tensor
+        return tensor
 
     def _restore_noise(self) -> None:
         """A saved model's masks go on changing in any graph that is built on its outputs."""
@@ -154,25 +185,6 @@ class _ModelImport:
             return False
         is_step = any(self.declared[name] is Kind.PARAMETER for name in self.changing)
         return not is_step and sum(COUNTER in structure.reads(node) for node in self.nodes) > 1
-
-    def _stored_arrays(self) -> tuple[dict[str, Array], set[str]]:
-        """The arrays that may be weights, and which of them are initializers."""
-        graph, folder = self.model.graph, self.path.parent
-        if graph.sparse_initializer:
-            raise FileError("sparse initializers are not supported")
-        used = {name for node in self.nodes for name in structure.reads(node)}
-        used.update(self.outputs, self.declared or ())
-        arrays = {t.name: read_array(t, folder) for t in graph.initializer if t.name in used}
-        initializers = set(arrays)
-        # PyTorch's older exporter stores equal weights once, and gives the others by Identity.
-        unshare = self.model.producer_name != "tf2onnx"
-        for node in self.nodes if self.declared is None else []:
-            if _is_plain(node, "Identity") and unshare and initializers.intersection(node.input):
-                arrays[node.output[0]] = arrays[node.input[0]]
-                initializers.add(node.output[0])
-            elif _is_plain(node, "Constant") and [a.name for a in node.attribute] == ["value"]:
-                arrays[node.output[0]] = read_array(node.attribute[0].t, folder)
-        return arrays, initializers
 
     def _leaf_origins(self) -> Mapping[str, Origin]:
         """A leaf lies in the scope of its first reader. State shares a site with its update."""
@@ -204,11 +216,6 @@ class _ModelImport:
         if not isinstance(value := self.frame.lookup(name), Tensor):
             raise FileError(f"the output {name!r} is a sequence, and only tensors are supported")
         return value
-
-
-def _is_plain(node: NodeProto, op_type: str) -> bool:
-    is_standard = node.op_type == op_type and node.domain in ("", "ai.onnx")
-    return is_standard and len(node.output) == 1 and len(node.input) <= 1
 
 
 def _refuse_reserved_domains(model: ModelProto) -> None:

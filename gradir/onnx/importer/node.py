@@ -107,4 +107,4 @@ class OnnxNode:
 
     def call(self, body: GraphProto, inputs: Sequence[Value]) -> list[Value]:
         """Build a subgraph of this node on `inputs`."""
-        return self.frame.call(body, inputs)
+        return self.frame.call(self.proto, body, inputs)

@@ -33,6 +33,7 @@ from gradir.onnx.importer.table import (
     registered_converters,
 )
 from gradir.onnx.importer.tracking import Tracker
+from gradir.onnx.importer.weights.stored import Bodies, into
 from gradir.onnx.opaque import RANDOM_OPS, subgraphs
 from gradir.onnx.reading import read_array
 
@@ -57,6 +58,7 @@ class Source:
     fresh_sizes: list[Symbolic] = field(default_factory=list)
     fragment_numbers: Iterator[int] = field(default_factory=count)
     draw_numbers: Iterator[int] = field(default_factory=count)
+    weights_in_bodies: dict[Bodies, dict[str, Value]] = field(default_factory=dict)
 
     @cached_property
     def declared_types(self) -> Mapping[str, TypeProto]:
@@ -82,6 +84,8 @@ class Frame:
     source: Source
     opsets: Mapping[str, int]
     values: MutableMapping[str, Value]
+    bodies: Bodies | None = None
+    """The way from the main graph to this one. None inside a function."""
 
     def build(self, node: NodeProto, origin: Origin) -> dict[str, Value]:
         """The outputs of a node of the main graph, by name."""
@@ -93,8 +97,8 @@ class Frame:
             hint = error.hint if isinstance(error, FileError) else ""
             raise FileError(f"{describe(node)} ({node.op_type}): {cause}", hint=hint) from error
 
-    def call(self, body: GraphProto, inputs: Sequence[Value]) -> list[Value]:
-        """The outputs of a subgraph, which also sees this frame's values."""
+    def call(self, node: NodeProto, body: GraphProto, inputs: Sequence[Value]) -> list[Value]:
+        """The outputs of a subgraph of `node`, which also sees this frame's values."""
         if len(inputs) != len(body.input):
             raise ValueError(f"its subgraph has {len(body.input)} inputs, not {len(inputs)}")
         own: dict[str, Value] = {
@@ -102,8 +106,12 @@ class Frame:
             for tensor in body.initializer
         }
         own |= {info.name: value for info, value in zip(body.input, inputs, strict=True)}
-        inner = Frame(self.source, self.opsets, ChainMap(own, self.values))
-        return inner._run(body.node, [output.name for output in body.output])
+        attribute = next((entry.name for entry in node.attribute if entry.g is body), "")
+        bodies = None if self.bodies is None else into(self.bodies, node, attribute)
+        weights = self.source.weights_in_bodies.get(bodies or (), {})
+        inner = Frame(self.source, self.opsets, ChainMap(own | weights, self.values), bodies)
+        nodes = [part for part in body.node if weights.keys().isdisjoint(part.output)]
+        return inner._run(nodes, [output.name for output in body.output])
 
     def lookup(self, name: str) -> Value:
         if name not in self.values:
