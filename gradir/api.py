@@ -9,6 +9,7 @@ from gradir.files import PathLike
 from gradir.ir import Graph
 from gradir.ir.graph import require_graph
 from gradir.onnx.declarations import Declarations
+from gradir.onnx.importer import undeclared
 from gradir.passes import pipeline, reduce_memory, simplify
 from gradir.passes.backends import backend_for
 from gradir.passes.expansion import expand_for_onnx
@@ -17,9 +18,11 @@ from gradir.passes.report import Report
 from gradir.passes.typical import with_typical_sizes
 from gradir.runtime import CudaOptions, Session
 from gradir.runtime.devices import choose_target, require_device
-from gradir.runtime.loading import DEFAULT_SETTINGS
+from gradir.runtime.loading import DEFAULT_SETTINGS, output_types
 from gradir.runtime.planning import make_plan
 from gradir.runtime.tuning import DeviceTimer
+
+undeclared.infer_with(output_types)
 
 
 def optimize(

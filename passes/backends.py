@@ -11,6 +11,7 @@ from gradir.passes import cuda
 from gradir.passes.atrous import fold_atrous, fuse_atrous, fuse_where_faster
 from gradir.passes.cuda.atrous import TimedBlocking
 from gradir.passes.cuda.attention import attend_in_cudnn
+from gradir.passes.dequantization import dequantize_at_readers
 from gradir.passes.expansion import expand_composites, expand_for_onnx
 from gradir.passes.forms import choose_forms_by
 from gradir.passes.fusion import fuse
@@ -83,6 +84,7 @@ def _fusion(
         **on_primitives,
         "constants": without_options(fold_frozen_state),
         **({"commit": without_options(commit_in_place)} if in_place else {}),
+        "dequantization": without_options(dequantize_at_readers),
         "schedule": without_options(schedule),
         "fusion": lambda graph, options: fuse(graph, rules),
     }
@@ -96,6 +98,7 @@ _PORTABLE_FORMS: Pipeline = {
 }
 _MEMORY: Pipeline = {  # late, as a budget must count the tensors that will exist
     "memory": without_options(apply_pending_mode),
+    "dequantization": without_options(dequantize_at_readers),
     "schedule": without_options(schedule),
 }
 

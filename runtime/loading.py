@@ -165,6 +165,15 @@ def optimized_by_onnxruntime(model: bytes) -> bytes:
         return Path(options.optimized_model_filepath).read_bytes()
 
 
+def output_types(model: bytes) -> list[tuple[str, list[int | str | None]]] | None:
+    """What onnxruntime infers, such as ("tensor(float)", ["batch", 3]), if it knows the ops."""
+    try:
+        session = open_session(model, CPU_BACKEND, Settings(threads=1, skip_optimizer=True))
+    except Exception:  # onnxruntime's errors share no base class
+        return None
+    return [(output.type, output.shape) for output in session.get_outputs()]
+
+
 def load_problem(model: Path) -> str | None:
     """Why onnxruntime cannot load the file, or None."""
     try:

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gradir.ir.dims import Symbolic, names_in, substitute
+from gradir.ir.caches import cache_inputs, cache_lengths
+from gradir.ir.dims import Symbolic, names_in, static_shape, substitute
 from gradir.ir.errors import FeedError, suggest
 from gradir.ir.tensor import Tensor
 from gradir.ir.types import Array, DType, TensorType, is_float, is_numeric
@@ -17,7 +18,10 @@ from gradir.ir.types import Array, DType, TensorType, is_float, is_numeric
 def bind(
     inputs: Mapping[str, Tensor], feeds: Mapping[str, ArrayLike]
 ) -> tuple[dict[str, Array], dict[str, int]]:
-    """The feeds in the inputs' element types, and the value of each named size."""
+    """The feeds in the inputs' element types, and the value of each named size.
+
+    Key-value caches are empty if none of them is fed.
+    """
     return bind_with(conform, inputs, feeds)
 
 
@@ -38,7 +42,11 @@ def bind_with(
     arrays: dict[str, Any] = {}
     sizes: dict[str, int] = {}
     sources: dict[str, str] = {}
+    caches = cache_inputs(inputs)
+    absent = caches if feeds.keys().isdisjoint(caches) else []
     for name, tensor in inputs.items():
+        if name in absent:
+            continue
         if name not in feeds:
             raise FeedError(f"input {name!r} ({tensor.type}) was not fed")
         array = arrays[name] = accept(f"input {name!r}", feeds[name], tensor.type)
@@ -50,6 +58,10 @@ def bind_with(
                         f"input {name!r} has {dim} = {size}, "
                         f"but input {source!r} has {dim} = {sizes[dim.name.text]}"
                     )
+    for name in absent:
+        sizes |= dict.fromkeys(cache_lengths(inputs[name]), 0)
+        empty = inputs[name].type.with_sizes(sizes)
+        arrays[name] = np.zeros(static_shape(empty.shape), empty.dtype)
     for name, tensor in inputs.items():
         for dim, size in zip(tensor.shape, arrays[name].shape, strict=True):
             if isinstance(dim, Symbolic) and not dim.name:

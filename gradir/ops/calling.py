@@ -27,6 +27,7 @@ from gradir.ir import (
     derived_from,
     upstream,
 )
+from gradir.ir.caches import cache_inputs, without_caches
 from gradir.ir.dims import data_dependent_dim, substitute
 from gradir.ir.errors import FeedError, suggest
 from gradir.ir.leaves import NamedLeaf
@@ -43,6 +44,8 @@ def call(graph: Graph, arguments: Mapping[str, TensorLike]) -> dict[str, Tensor]
     """The outputs of `graph`, computed from `arguments` in place of its inputs."""
     if not graph.updates.keys().isdisjoint(graph.parameters):
         raise GraphError("a training step cannot be called", hint="call the model that it trains")
+    if isinstance(arguments, Mapping) and arguments.keys().isdisjoint(cache_inputs(graph.inputs)):
+        graph = without_caches(graph)
     actual = _match_inputs(graph, arguments)
     number = _call_number(list(actual.values()))
     sizes = _argument_sizes(actual) | _fresh_sizes(graph, number)

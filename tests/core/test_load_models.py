@@ -173,13 +173,13 @@ def test_a_loop_that_may_stop_early_is_carried_with_what_it_captures():
 def test_all_ops_that_block_a_gradient_are_listed_by_node_and_op():
     model = make_model(
         """g (float[n, 3] x) => (float[n, 3] y) <float[n, 3] a> {
-            [first] a = com.microsoft.FastGelu(x) b = Sin(a)
-            [second] y = com.microsoft.Gelu(b) }""",
+            [first] a = com.microsoft.Trilu(x) b = Sin(a)
+            [second] y = com.microsoft.Trilu<upper = 0>(b) }""",
         domains=', "com.microsoft": 1',
     )
     with pytest.warns(UserWarning, match="domain com.microsoft"):
         graph = import_model(model)
     assert graph.outputs["y"].type == graph.inputs["x"].type
     assert_all_close(gr.compile(graph).run(X), run_in_onnxruntime(model, X))
-    with pytest.raises(gr.GradientError, match=r"FastGelu.*'first'.*\n.*Gelu.*'second'"):
+    with pytest.raises(gr.GradientError, match=r"Trilu.*'first'.*\n.*Trilu.*'second'"):
         gr.gradients(graph.outputs["y"], graph.inputs["x"])

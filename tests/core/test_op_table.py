@@ -60,4 +60,7 @@ def test_every_op_with_a_gradient_has_a_row():
     primitives = {k for k in subclasses(Op) if k.__module__.startswith("gradir.ops.")}
     needed = {k for k in registered_gradients() if k.__module__.startswith("gradir.")}
     needed |= {k for k in primitives if gradient_rule(k) and not k.__name__.startswith("_")}
-    assert sorted(kind.__name__ for kind in needed - covered) == ["Argument"]  # never stays
+    assert sorted(kind.__name__ for kind in needed - covered) == [
+        "Argument",  # never stays
+        "StraightThroughRound",  # its gradient is no derivative
+    ]

@@ -151,4 +151,7 @@ def test_every_op_has_a_row_and_a_rule():
     needed = {k for k in subclasses(Op) if k.__module__.startswith(modules)}
     without_operands = {"DimValue", "Iota"}
     never_in_a_model = {"Argument", "Kernel", "Materialize", "_NonEmptyScan"}
-    assert {kind.__name__ for kind in needed - covered} == without_operands | never_in_a_model
+    estimated = {"StraightThroughRound"}  # the table would check it against differences
+    assert {
+        kind.__name__ for kind in needed - covered
+    } == without_operands | never_in_a_model | estimated

@@ -56,12 +56,12 @@ def test_dropout_in_training_mode_stays_on_and_adds_no_input(gradir, command):
     np.testing.assert_equal(first[-1], first[0])  # the gradient has the same mask
 
 
-def test_grad_warns_that_quantised_activations_pass_no_gradient(gradir):
+def test_grad_warns_that_quantised_activations_get_an_estimate(gradir):
     text = """(float[N, 4] x) => (float[N, 4] y) <float step = {0.1}> {
         q = QuantizeLinear(x, step)  y = DequantizeLinear(q, step) }"""
     save_model("m.onnx", text)
     with warnings.catch_warnings(action="default"):
-        assert "by 'x' is always zero" in gradir("grad m.onnx -o g.onnx --wrt x").err
+        assert gradir("grad m.onnx -o g.onnx --wrt x").err.count("straight-through") == 1
 
 
 @pytest.mark.parametrize("noise", ["RandomNormalLike(x)", "RandomUniform<shape=[4]>()"])

@@ -14,6 +14,7 @@ from gradir import ops
 from gradir.ir import Dim, Symbolic, Tensor, TensorType
 from gradir.ir.errors import FileError, first_line
 from gradir.onnx import conventions
+from gradir.onnx.importer import undeclared
 from gradir.onnx.importer.functions import opsets_of
 from gradir.onnx.importer.structure import all_nodes, reads
 from gradir.onnx.opaque import Opaque, subgraphs
@@ -35,6 +36,7 @@ def carry(node: NodeProto, frame: Frame, reason: str) -> dict[str, Tensor]:
         if len(operands) < len(reads(node)):
             raise FileError("it reads a sequence")
         model = _at_our_opset(_fragment(node, operands, frame))
+        undeclared.declare_results(model, frame.source.declared_types)
         types = _result_types(model, operands, frame)
     except FileError as error:
         cause = f"{reason}, and it cannot be carried along unchanged, since {error.cause}"

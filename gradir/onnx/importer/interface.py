@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +15,7 @@ from onnx import ModelProto, TensorProto, ValueInfoProto
 from gradir.ir import Array, Dim, TensorType, as_dim
 from gradir.ir.arrays import frozen_copy
 from gradir.ir.binding import conform
+from gradir.ir.dims import data_dependent_dim, names_in
 from gradir.ir.errors import FeedError, FileError
 from gradir.onnx import conventions, limits
 from gradir.onnx.importer.weights import Kind, Weight
@@ -21,6 +23,7 @@ from gradir.onnx.reading import element_type
 from gradir.tensor_files import map_safetensors
 
 _NOT_NAMES = {"", "?", "-1", "None", "none", "null"}  # exporters write these for unrelated sizes
+_CACHE = re.compile(r"past(_key_values?|_keys?|_values?)?([._](\d|self)|$)")
 
 
 def input_type(info: ValueInfoProto) -> TensorType:
@@ -41,6 +44,21 @@ def input_type(info: ValueInfoProto) -> TensorType:
             is_named = dim.dim_param not in _NOT_NAMES
             shape.append(as_dim(dim.dim_param if is_named else f"{info.name}_{axis}"))
     return TensorType(element_type(tensor_type.elem_type, label), tuple(shape))
+
+
+def input_types(infos: Sequence[ValueInfoProto]) -> dict[str, TensorType]:
+    """The length of a key-value cache is a size that may be 0.
+
+    A cache is known by its name, and by having one size that the other inputs do not tell.
+    """
+    types = {info.name: input_type(info) for info in infos}
+    caches = [name for name, type in types.items() if _CACHE.match(name) and type.ndim >= 3]
+    told = names_in(d for name, type in types.items() if name not in caches for d in type.shape)
+    for name in caches:
+        if len(own := names_in(types[name].shape) - told) == 1:
+            text = own.pop().text
+            types[name] = types[name].with_sizes({text: data_dependent_dim(text)})
+    return types
 
 
 def declared_state(model: ModelProto) -> dict[str, Kind] | None:

@@ -24,7 +24,8 @@ from gradir.ir import (
 from gradir.ir.errors import FileError
 from gradir.ir.origin import new_site
 from gradir.onnx import conventions
-from gradir.onnx.importer import interface, structure
+from gradir.onnx.importer import interface, storage, structure
+from gradir.onnx.importer.attributes import attribute_weights
 from gradir.onnx.importer.functions import opsets_of
 from gradir.onnx.importer.origins import Origins
 from gradir.onnx.importer.walker import Frame, Source
@@ -57,6 +58,8 @@ def import_model(
     require_choice("batch_norm", batch_norm, BATCH_NORM_MODES)
     updates = update_statistics or batch_norm == "training"
     importing = _ModelImport(model, path, batch_norm, updates, count_noise)
+    if importing.declared is None and weight_rules == conventions.WEIGHT_RULES:
+        importing.frame.source.attribute_weights = attribute_weights(model.graph)
     graph = importing.run(weights_of(model, path, weight_rules))
     if tensors is not None:
         tensors |= {k: x for k, x in importing.frame.values.items() if isinstance(x, Tensor)}
@@ -129,9 +132,9 @@ class _ModelImport:
             self.changing = [name for name in given if name in self.declared]
             state = self._changing_state([given.pop(name) for name in self.changing])
             weights = interface.as_declared(self.model, self.declared, weights | state)
-        for name, info in given.items():
+        for name, type in interface.input_types(list(given.values())).items():
             with derived_from(Origin("", "", new_site())):
-                self.inputs.append(Input(name, interface.input_type(info))())
+                self.inputs.append(Input(name, type)())
             self.frame.values[name] = self.inputs[-1]
         origins = self._leaf_origins()
         for name, weight in weights.items():
@@ -139,7 +142,7 @@ class _ModelImport:
             if weight.kind is Kind.CONSTANT and own.bodies:
                 continue
             with derived_from(origins.get(own.value) or Origin("", "", new_site())):
-                leaf = self._define(own, self._leaf(name, weight))
+                leaf = self._define(own, storage.unpacked(self._leaf(name, weight), weight.packed))
             for copy in copies:
                 with derived_from(origins.get(copy.value) or Origin("", "", new_site())):
                     tied = Transpose((1, 0))(leaf) if copy.transposed else Identity()(leaf)

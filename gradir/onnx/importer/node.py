@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from onnx import AttributeProto, GraphProto, NodeProto, defs, helper
+from onnx import AttributeProto, GraphProto, NodeProto, helper
 
 from gradir.ir import Array, Dim, Shape, Tensor
 from gradir.ir.dims import is_negative
@@ -25,17 +25,14 @@ Value: TypeAlias = Tensor | list[Tensor]
 @dataclass(frozen=True)
 class OnnxNode:
     proto: NodeProto
-    schema: defs.OpSchema
     frame: Frame
+    defaults: Mapping[str, AttributeProto]
+    version: int = 1
+    """The opset in which the op last changed, as of the file's opset."""
 
     @property
     def op_type(self) -> str:
         return self.proto.op_type
-
-    @property
-    def version(self) -> int:
-        """The opset in which the op last changed, as of the file's opset."""
-        return int(self.schema.since_version)
 
     @property
     def written_for(self) -> str:
@@ -55,9 +52,8 @@ class OnnxNode:
 
     def get(self, name: str, default: Any = None) -> Any:
         """An attribute, or its default in the standard, or else `default`."""
-        attribute = next((entry for entry in self.proto.attribute if entry.name == name), None)
-        if attribute is None and name in self.schema.attributes:
-            attribute = self.schema.attributes[name].default_value
+        given = (entry for entry in self.proto.attribute if entry.name == name)
+        attribute = next(given, self.defaults.get(name))
         if attribute is None or not attribute.type:
             return default
         value = helper.get_attribute_value(attribute)
@@ -69,6 +65,20 @@ class OnnxNode:
             case AttributeProto.TENSOR:
                 return read_array(value, self.frame.source.folder)
         return value
+
+    def attributes(self, *names: str) -> dict[str, Any]:
+        """Those of these attributes that have a value."""
+        return {name: value for name in names if (value := self.get(name)) not in (None, [])}
+
+    def require(self, **values: Any) -> None:
+        """Leave the node untranslated unless these attributes are absent, or have these values."""
+        for name, value in values.items():
+            if (given := self.get(name, value)) != value:
+                raise UntranslatableError(f"gradir has no rule for its {name} of {given!r}")
+
+    def standard(self, op_type: str, /, *inputs: Tensor | None, **attributes: Any) -> Tensor:
+        """The result of a standard op of opset 21, as a part of this node."""
+        return self.frame.apply(op_type, inputs, attributes)
 
     def tracked(self, tensor: Tensor) -> Array | None:
         """The value, if it follows from constants and shapes. It may hold dims."""

@@ -2,22 +2,34 @@
 
 from __future__ import annotations
 
+import inspect
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Container, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TypeProto, checker, defs
+from onnx import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    TypeProto,
+    checker,
+    defs,
+    helper,
+)
 
 from gradir.ir import Constant, Origin, Symbolic, Tensor, derived_from
 from gradir.ir.dims import data_dependent_dim
 from gradir.ir.errors import FileError, GradirError, first_line
-from gradir.onnx import limits
+from gradir.onnx import conventions, limits
 from gradir.onnx.importer import functions
 from gradir.onnx.importer.carrying import carry
+from gradir.onnx.importer.codes import warn_of_lost_gradient
 from gradir.onnx.importer.node import OnnxNode, Value
 from gradir.onnx.importer.stabilizing import stabilize
 from gradir.onnx.importer.structure import (
@@ -29,8 +41,10 @@ from gradir.onnx.importer.structure import (
 )
 from gradir.onnx.importer.table import (
     NEWEST_KNOWN_OPSET,
+    Extension,
     UntranslatableError,
     registered_converters,
+    registered_extensions,
 )
 from gradir.onnx.importer.tracking import Tracker
 from gradir.onnx.importer.weights.stored import Bodies, into
@@ -39,6 +53,8 @@ from gradir.onnx.reading import read_array
 
 # What a converter raises when a damaged node has attributes or operands that make no sense.
 _NONSENSE = (ArithmeticError, AttributeError, LookupError, MemoryError, TypeError, ValueError)
+_EARLY_IN_ONNXRUNTIME = {"LayerNormalization": 17}
+"""Standard ops that onnxruntime's optimiser also writes into models from before their opset."""
 
 
 @dataclass
@@ -54,6 +70,8 @@ class Source:
     """Whether random ops draw from a counter in the state, or stay as they are."""
     is_foreign: bool
     """Whether another program than gradir wrote the file."""
+    attribute_weights: Container[str] = ()
+    """The names of the attributes that become parameters."""
     tracker: Tracker = field(default_factory=Tracker)
     fresh_sizes: list[Symbolic] = field(default_factory=list)
     fragment_numbers: Iterator[int] = field(default_factory=count)
@@ -113,6 +131,16 @@ class Frame:
         nodes = [part for part in body.node if weights.keys().isdisjoint(part.output)]
         return inner._run(nodes, [output.name for output in body.output])
 
+    def apply(
+        self, op_type: str, inputs: Sequence[Tensor | None], attributes: Mapping[str, Any]
+    ) -> Tensor:
+        """The result of a standard op that the file does not have as a node."""
+        names = ["" if x is None else f"input_{index}" for index, x in enumerate(inputs)]
+        node = helper.make_node(op_type, names, ["result"], **attributes)
+        result = Frame(self.source, {"": conventions.OPSET}, {})._translate(node, inputs)["result"]
+        assert isinstance(result, Tensor)
+        return result
+
     def lookup(self, name: str) -> Value:
         if name not in self.values:
             raise FileError(f"the value {name!r} is needed, but nothing gives it")
@@ -135,6 +163,7 @@ class Frame:
             results = self._translate(node, inputs)
         except UntranslatableError as reason:
             results = carry(node, self, str(reason))
+        warn_of_lost_gradient(node.op_type, inputs, results.values())
 
         def improved(value: Value) -> Value:
             if not isinstance(value, Tensor):
@@ -148,22 +177,39 @@ class Frame:
     def _translate(self, node: NodeProto, inputs: Sequence[Value | None]) -> Mapping[str, Value]:
         if function := self.source.functions.get(function_key(node)):
             return self._expand(function, node, inputs, {})
+        if extension := registered_extensions().get((node.domain, node.op_type)):
+            return self._convert_extension(extension, node, inputs)
         if node.domain not in ("", "ai.onnx"):
-            raise UntranslatableError(f"it belongs to the domain {node.domain}")
-        opset = self.opsets[""]
+            raise UntranslatableError(f"gradir has no rule for this op of the domain {node.domain}")
+        opset = max(self.opsets[""], _EARLY_IN_ONNXRUNTIME.get(node.op_type, 0))
         schema = _schema(node.op_type, opset)
         _check(node, schema, opset)
+        defaults = _defaults(node.op_type, opset)
         is_kept = node.op_type.startswith(RANDOM_OPS) and not self.source.counts_noise
         convert = None if is_kept else registered_converters().get(node.op_type)
         if convert and schema.since_version <= NEWEST_KNOWN_OPSET:
-            result = convert(OnnxNode(node, schema, self), *inputs)
+            result = convert(OnnxNode(node, self, defaults, schema.since_version), *inputs)
             results = result if isinstance(result, tuple) else (result,)
             _require_manageable(results)
             return dict(zip(node.output, results, strict=False))
         if function := functions.standard_body(node, schema, opset, inputs):
-            defaults = {name: entry.default_value for name, entry in schema.attributes.items()}
             return self._expand(function, node, inputs, defaults)
         raise UntranslatableError("gradir has no rule for it")
+
+    def _convert_extension(
+        self, extension: Extension, node: NodeProto, inputs: Sequence[Value | None]
+    ) -> Mapping[str, Value]:
+        """No schema has checked such a node, and runtimes add to these ops without a new opset."""
+        for attribute in node.attribute:
+            if attribute.name not in extension.defaults:
+                raise UntranslatableError(f"gradir has no rule for its {attribute.name}")
+        operands = _operands_for(extension, inputs)
+        result = extension.convert(OnnxNode(node, self, extension.defaults), *operands)
+        results = result if isinstance(result, tuple) else (result,)
+        if others := list(filter(None, node.output[len(results) :])):
+            raise UntranslatableError(f"gradir has no rule for its output {others[0]!r}")
+        _require_manageable(results)
+        return dict(zip(node.output, results, strict=False))
 
     def _expand(
         self,
@@ -181,6 +227,20 @@ class Frame:
         return dict(zip(wanted, results, strict=True))
 
 
+def _operands_for(extension: Extension, inputs: Sequence[Value | None]) -> Sequence[Value | None]:
+    """The inputs without the omitted ones at their end, if the converter's parameters fit them."""
+    count = max((index + 1 for index, x in enumerate(inputs) if x is not None), default=0)
+    _, *parameters = inspect.signature(extension.convert).parameters.values()
+    for index, parameter in enumerate(parameters):
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            return inputs
+        if parameter.default is parameter.empty and (index >= count or inputs[index] is None):
+            raise ValueError(f"its input {index} ({parameter.name}) is missing")
+    if count > len(parameters):
+        raise UntranslatableError(f"gradir has no rule for its input {count - 1}")
+    return inputs[:count]
+
+
 def _require_manageable(results: Sequence[Value]) -> None:
     for y in results:
         for dim in y.shape if isinstance(y, Tensor) else ():
@@ -196,6 +256,11 @@ def _schema(op_type: str, opset: int) -> defs.OpSchema:
         return defs.get_schema(op_type, opset)
     except defs.SchemaError:
         raise FileError(f"there is no such op in opset {opset}") from None
+
+
+@cache
+def _defaults(op_type: str, opset: int) -> Mapping[str, AttributeProto]:
+    return {name: entry.default_value for name, entry in _schema(op_type, opset).attributes.items()}
 
 
 def _check(node: NodeProto, schema: defs.OpSchema, opset: int) -> None:

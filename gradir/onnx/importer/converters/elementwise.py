@@ -10,6 +10,9 @@ from onnx import TensorProto
 from gradir import ops
 from gradir.ir import FLOAT64, Tensor
 from gradir.ir.streams import new_stream
+from gradir.ir.types import is_float
+from gradir.onnx.importer.codes import as_float
+from gradir.onnx.importer.converters.quantized import restore_dequantize, scale_integer_product
 from gradir.onnx.importer.matching import broadcastable
 from gradir.onnx.importer.node import OnnxNode, Value
 from gradir.onnx.importer.table import imports
@@ -20,6 +23,7 @@ from gradir.ops.arithmetic import Div
 from gradir.ops.creation import scalar_value
 from gradir.ops.elementwise import Cast
 from gradir.ops.fence import restore_fence
+from gradir.ops.quantization import StraightThroughRound
 from gradir.ops.remainder import Remainder
 from gradir.ops.roundoff import ClearRoundoff
 from gradir.ops.shape import with_rank
@@ -54,7 +58,6 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "Or": ops.logical_or,
     "Reciprocal": lambda x: 1 / x,
     "Relu": lambda x: Relu()(x) if x.type.is_float else ops.maximum(x, 0),
-    "Round": ops.round,
     "Sigmoid": ops.sigmoid,
     "Sign": ops.sign,
     "Sin": ops.sin,
@@ -82,7 +85,17 @@ def _variadic(node: OnnxNode, *operands: Tensor) -> Tensor:
 @imports("Mul")
 def _multiply(node: OnnxNode, *operands: Tensor) -> Tensor:
     a, b = broadcastable(*operands)
-    return ClearRoundoff()(a, b) if node.written_for == "ClearRoundoff" else a * b
+    if node.written_for == "Dequantize":
+        return restore_dequantize(a, b)
+    if node.written_for == "ClearRoundoff":
+        return ClearRoundoff()(a, b)
+    scaled = scale_integer_product(a, b)
+    return a * b if scaled is None else scaled
+
+
+@imports("Round")
+def _round(node: OnnxNode, x: Tensor) -> Tensor:
+    return StraightThroughRound()(x) if node.written_for == "StraightThroughRound" else ops.round(x)
 
 
 @imports("Where")
@@ -115,12 +128,13 @@ def _identity(node: OnnxNode, x: Value) -> Value:
 
 @imports("Cast")
 def _cast(node: OnnxNode, x: Tensor) -> Tensor:
-    return x.astype(element_type(node.get("to", TensorProto.UNDEFINED), "its result"))
+    dtype = element_type(node.get("to", TensorProto.UNDEFINED), "its result")
+    return as_float(x, dtype) if is_float(dtype) else x.astype(dtype)
 
 
 @imports("CastLike")
 def _cast_like(node: OnnxNode, x: Tensor, like: Tensor) -> Tensor:
-    return x.astype(like.dtype)
+    return as_float(x, like.dtype) if like.type.is_float else x.astype(like.dtype)
 
 
 @imports("Pow")

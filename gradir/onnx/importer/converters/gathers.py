@@ -7,6 +7,7 @@ from onnx import parser
 from gradir import ops
 from gradir.ir import BOOL, INT64, Shape, Tensor, product
 from gradir.ir.types import normalize_axis
+from gradir.onnx.importer.converters.low_bit import restore_unpack
 from gradir.onnx.importer.matching import assume_sizes
 from gradir.onnx.importer.node import OnnxNode
 from gradir.onnx.importer.table import UntranslatableError, imports
@@ -22,6 +23,8 @@ _NONZERO = parser.parse_graph("indices (mask) => (found) { found = NonZero(mask)
 
 @imports("Gather")
 def _gather(node: OnnxNode, x: Tensor, indices: Tensor) -> Tensor:
+    if node.written_for == "Unpack":
+        return restore_unpack(x, indices)
     if node.written_for in ("RestoreTiles", "TakeCleared") and isinstance(indices.op, Where):
         return TakeCleared()(x, *indices.inputs)
     axis, fixed = normalize_axis(node["axis"], x.ndim), node.tracked(indices)

@@ -5,11 +5,13 @@ from __future__ import annotations
 from dataclasses import replace
 
 from gradir import ops
-from gradir.ir import FLOAT32, Dim, Tensor, product
+from gradir.ir import Dim, Tensor, product
+from gradir.onnx.importer.codes import as_float, is_quantized
 from gradir.onnx.importer.converters.convolution import sliding_window, stated_window
 from gradir.onnx.importer.node import OnnxNode
 from gradir.onnx.importer.table import UntranslatableError, imports
 from gradir.ops.pooling import AveragePool, argmax_pool, average_pool, max_pool
+from gradir.ops.quantization import ToCodes
 from gradir.ops.scatter import overwrite
 from gradir.ops.window import Window
 
@@ -18,8 +20,11 @@ from gradir.ops.window import Window
 def _max_pool(node: OnnxNode, x: Tensor) -> tuple[Tensor, Tensor]:
     if node.wants(1) and node["storage_order"]:
         raise UntranslatableError("its indices are in column-major order")
-    window, values = _windows(node, x)[1], x if x.type.is_float else x.astype(FLOAT32)
-    return max_pool(values, window).astype(x.dtype), argmax_pool(values, window)
+    window, values = _windows(node, x)[1], x if x.type.is_float else as_float(x)
+    y = max_pool(values, window)
+    return ToCodes(x.dtype)(y) if is_quantized(x) else y.astype(x.dtype), argmax_pool(
+        values, window
+    )
 
 
 @imports("AveragePool")

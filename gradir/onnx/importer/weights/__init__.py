@@ -12,6 +12,7 @@ from gradir.onnx.conventions import WEIGHT_RULES
 from gradir.onnx.importer.weights.kinds import classify
 from gradir.onnx.importer.weights.names import ModuleNames
 from gradir.onnx.importer.weights.pytorch import Record
+from gradir.onnx.importer.weights.quantized import fix_quantized
 from gradir.onnx.importer.weights.released import classify_as_released
 from gradir.onnx.importer.weights.stored import Contents, Kind, Place, Weight
 from gradir.onnx.importer.weights.ties import tie_copies
@@ -27,6 +28,7 @@ def find_weights(
     with np.errstate(all="ignore"):  # masks hold infinities
         if rules == WEIGHT_RULES:
             classify(contents, record)
+            fix_quantized(contents)
         else:
             classify_as_released(contents, record, rules)
     names = ModuleNames(contents, record)

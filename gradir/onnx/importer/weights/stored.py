@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import ChainMap, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from pathlib import Path
 from typing import TypeAlias
@@ -12,8 +12,8 @@ from typing import TypeAlias
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 
 from gradir.ir import Array
+from gradir.onnx.importer import storage
 from gradir.onnx.importer.structure import needed_in_order, reads
-from gradir.onnx.reading import read_array
 
 Bodies: TypeAlias = tuple[tuple[str, str], ...]
 """The way to a subgraph: for each node around it, the node's first output and the attribute."""
@@ -58,6 +58,8 @@ class Weight:
     kind: Kind = Kind.CONSTANT
     aliases: tuple[str, ...] = ()
     guess: str = ""
+    packed: TensorProto | None = None
+    """The file's tensor, if the array holds its elements packed into bytes."""
 
 
 @dataclass(frozen=True)
@@ -94,8 +96,9 @@ class Contents:
     ) -> None:
         def store(value: str, tensor: TensorProto, is_initializer: bool) -> None:
             if not bodies or tensor.data_type in FLOATS:
-                array, place = read_array(tensor, self._folder), Place(value, bodies)
-                self.weights[names.get(value, value)] = Weight(array, (place,), is_initializer)
+                array, packed = storage.read_stored(tensor, self._folder, nodes)
+                weight = Weight(array, (Place(value, bodies),), is_initializer, packed=packed)
+                self.weights[names.get(value, value)] = weight
 
         used = {name for node in nodes for name in reads(node)} | {y.name for y in graph.output}
         for tensor in graph.initializer:
@@ -106,8 +109,8 @@ class Contents:
             if _is_plain(node, "Constant") and [a.name for a in node.attribute] == ["value"]:
                 store(node.output[0], node.attribute[0].t, is_initializer=False)
             elif not bodies and self._hands_on_initializer(node):
-                array = self.weights[inputs[0]].array
-                self.weights[outputs[0]] = Weight(array, (Place(outputs[0]),), True)
+                places = (Place(outputs[0]),)
+                self.weights[outputs[0]] = replace(self.weights[inputs[0]], places=places)
             else:
                 for entry in node.attribute:
                     if entry.HasField("g"):
