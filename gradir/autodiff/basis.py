@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 
 from gradir import ops
 from gradir.ir import Dim, DType, Tensor, TensorType, Trait, ceil_divide, upstream
-from gradir.ir.dims import max_dim
+from gradir.ir.dims import max_dim, substitute
 from gradir.ir.leaves import placeholder
 from gradir.ir.traversal import nested_nodes
-from gradir.ops.batch_axis import merge_examples, repeat_for_each
-from gradir.ops.batching import batch_tensors, is_mapped
+from gradir.ops.batch_axis import merge_examples
+from gradir.ops.batching import as_mapped, batch_tensors
 from gradir.ops.slicing import slice_axis
 
 CHUNK_BYTES = 256 << 20
@@ -31,7 +31,7 @@ def map_basis(
         (count,) = indices.shape
         units = ops.equal(indices[:, None], ops.arange(size)).astype(dtype)
         found = zip(batch_tensors(results, {unit: units}, count), results, strict=True)
-        return [new if is_mapped(new, old) else repeat_for_each(new, count) for new, old in found]
+        return [as_mapped(new, old, count) for new, old in found]
 
     most_rows = max_dim(CHUNK_BYTES // (_bytes_from(unit, results) + 1), 1)
     chunks = max_dim(ceil_divide(size, most_rows), 1)
@@ -50,5 +50,8 @@ def _bytes_from(source: Tensor, results: Sequence[Tensor]) -> Dim:
         if not reached.isdisjoint(node.inputs):
             reached.update(node.outputs)
             nodes.append(node)
-    stored = [y for n in nested_nodes(nodes) if Trait.VIEW not in n.op.traits for y in n.outputs]
-    return sum(y.size * y.dtype.itemsize for y in stored)
+    inner = list(nested_nodes(nodes))
+    stored = [y for node in inner if Trait.VIEW not in node.op.traits for y in node.outputs]
+    # A size that only comes to light on the way cannot decide the chunks.
+    unknown = {name.text: 1 for node in inner if node.inputs for name in node.bound_sizes()}
+    return substitute(sum(y.size * y.dtype.itemsize for y in stored), unknown)

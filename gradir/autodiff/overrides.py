@@ -25,7 +25,7 @@ from gradir.ir.graph import body_graph
 from gradir.ir.leaves import placeholders
 from gradir.ir.origin import current_origin
 from gradir.ops.batch_axis import count_examples, repeat_for_each
-from gradir.ops.batching import batch_body, is_mapped
+from gradir.ops.batching import as_mapped, batch_body
 from gradir.ops.bodies import Argument, Trace, inline
 from gradir.ops.elementwise import Identity
 from gradir.ops.nesting import flatten, map_nested, unflatten
@@ -111,7 +111,7 @@ def _batch_custom(
     captures = operands[first_other + op.closed_over :]
     inputs = placeholders(x.type for x in (*results, *results, *captures))
     found = zip(batch_body(op.backward, inputs, count), op.backward.outputs.values(), strict=True)
-    each = [new if is_mapped(new, old) else repeat_for_each(new, count) for new, old in found]
+    each = [as_mapped(new, old, count) for new, old in found]
     gradients = [dx if m else dx.sum(0) for dx, m in zip(each, mapped[op.count :], strict=False)]
     batched = replace(op, backward=body_graph(inputs, gradients))
     return batched.apply(*results, *operands[op.count :])

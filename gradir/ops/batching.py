@@ -29,7 +29,14 @@ from gradir.ir.leaves import placeholder
 from gradir.ir.origin import current_origin
 from gradir.ir.rewrite import substitute_tensors
 from gradir.ops import reduction
-from gradir.ops.batch_axis import aligned, all_mapped, along_next_axes, count_examples, first_mapped
+from gradir.ops.batch_axis import (
+    aligned,
+    all_mapped,
+    along_next_axes,
+    count_examples,
+    first_mapped,
+    repeat_for_each,
+)
 from gradir.ops.looping import scan
 
 
@@ -63,6 +70,11 @@ def batch_body(body: Graph, operands: Sequence[Tensor], count: Dim) -> list[Tens
 def is_mapped(new: Tensor, old: Tensor) -> bool:
     """Whether `new`, which stands for one example's `old`, has the examples' axis."""
     return new.ndim > old.ndim
+
+
+def as_mapped(new: Tensor, old: Tensor, count: Dim) -> Tensor:
+    """`new`, which stands for one example's `old`, repeated `count` times if it is shared."""
+    return new if is_mapped(new, old) else repeat_for_each(new, count)
 
 
 def batching_rule(op: Op) -> BatchingRule | None:

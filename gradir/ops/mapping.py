@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial, wraps
 from numbers import Integral
 from typing import Any
 
 from gradir.ir import Dim, DTypeError, OptionError, ShapeError, Tensor
-from gradir.ir.types import normalize_axis
-from gradir.ops.batch_axis import repeat_for_each
-from gradir.ops.batching import batch_tensors, is_mapped
+from gradir.ops.batching import as_mapped, batch_tensors, is_mapped
 from gradir.ops.bodies import Argument
 from gradir.ops.creation import arange, as_tensor
-from gradir.ops.gather import Take
+from gradir.ops.gather import take
 from gradir.ops.looping import at_position
-from gradir.ops.nesting import flatten, outline, unflatten
+from gradir.ops.nesting import flatten, map_nested, outline
 from gradir.ops.shape import moveaxis
+
+_SHARING_HINT = "give None in in_axes for an argument that all examples share"
 
 
 def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:
@@ -36,66 +36,77 @@ def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> C
             hint="write gr.vmap(function)(x)",
         )
 
-    @functools.wraps(function, updated=())
+    @wraps(function, updated=())
     def mapped(*args: Any, **kwargs: Any) -> Any:
-        leaves, axes = flatten(args), _axis_of_each_leaf("in_axes", in_axes, args)
-        sources = {i: _source(leaves[i], axis) for i, axis in enumerate(axes) if axis is not None}
-        count = _common_size([x.shape[axis] for x, axis in sources.values()])
-
-        # An example is x[position], so a gradient flows on to whatever x was computed from.
+        count = _common_size(_sizes(in_axes, args))
         positions = arange(count)
         position = Argument(is_element=True)(positions)
         batches = {position: positions}
-        for index, (x, axis) in sources.items():
-            leaves[index] = Take(axis)(x, position)
-            batches[leaves[index]] = moveaxis(x, axis, 0)
-        arguments = [
-            new if any(old is not leaf for old, leaf in _paired_leaves(given, new)) else given
-            for given, new in zip(args, unflatten(args, leaves), strict=True)
-        ]
-        with at_position(position):
-            returned = function(*arguments, **kwargs)
 
-        results = [as_tensor(leaf) for leaf in flatten(returned)]
-        found = batch_tensors(results, batches, count)
-        places = _axis_of_each_leaf("out_axes", out_axes, returned)
-        triples = zip(found, results, places, strict=True)
-        return unflatten(returned, [_placed(new, old, axis, count) for new, old, axis in triples])
+        def example(leaf: Any, axis: int) -> Tensor:
+            # It is x[position], so a gradient flows on to whatever x was computed from.
+            x = as_tensor(leaf)
+            element = take(x, position, axis)
+            batches[element] = moveaxis(x, axis, 0)
+            return element
+
+        arguments = _map_by_axes("in_axes", in_axes, args, example)
+        with at_position(position):
+            returned = map_nested(as_tensor, function(*arguments, **kwargs))
+        results = flatten(returned)
+        batched = dict(zip(results, batch_tensors(results, batches, count), strict=True))
+
+        def stacked(y: Tensor, axis: int) -> Tensor:
+            return moveaxis(as_mapped(batched[y], y, count), 0, axis)
+
+        def shared(y: Tensor) -> Tensor:
+            if is_mapped(batched[y], y):
+                raise OptionError(f"out_axes is None for {y.describe()}, which differs by example")
+            return batched[y]
+
+        return _map_by_axes("out_axes", out_axes, returned, stacked, partial(map_nested, shared))
 
     return mapped
 
 
-def _paired_leaves(first: Any, second: Any) -> zip[tuple[Any, Any]]:
-    return zip(flatten(first), flatten(second), strict=True)
-
-
-def _axis_of_each_leaf(option: str, axes: Any, nest: Any) -> list[int | None]:
-    """`axes` is arranged like `nest`, except that one axis may stand for a whole part of it."""
-    if axes is None or (isinstance(axes, Integral) and not isinstance(axes, bool)):
-        return [None if axes is None else int(axes)] * len(flatten(nest))
+def _map_by_axes(
+    option: str,
+    axes: Any,
+    nest: Any,
+    change: Callable[[Any, int], Any],
+    unmapped: Callable[[Any], Any] = lambda part: part,
+) -> Any:
+    """`nest` with each leaf changed by its axis. An axis, or None, may stand for a whole part."""
+    if axes is None:
+        return unmapped(nest)
+    if isinstance(axes, Integral) and not isinstance(axes, bool):
+        return map_nested(lambda leaf: change(leaf, int(axes)), nest)
     if not isinstance(axes, tuple | list | Mapping):
         raise OptionError(f"{option} must hold integers or None, not {axes!r:.60}")
+    descend = partial(_map_by_axes, option, change=change, unmapped=unmapped)
     if isinstance(axes, Mapping) and isinstance(nest, Mapping) and axes.keys() == nest.keys():
-        parts = [(axes[key], nest[key]) for key in sorted(nest, key=str)]
-    elif isinstance(axes, Sequence) and isinstance(nest, tuple | list) and len(axes) == len(nest):
-        parts = list(zip(axes, nest, strict=True))
-    else:
-        raise OptionError(
-            f"{option} {axes!r:.60} does not have the structure of {outline(nest)}",
-            hint="give one axis for all, or an axis or None for each",
-        )
-    return [axis for part in parts for axis in _axis_of_each_leaf(option, *part)]
+        return {key: descend(axes[key], nest[key]) for key in nest}
+    if isinstance(axes, Sequence) and isinstance(nest, tuple | list) and len(axes) == len(nest):
+        return getattr(nest, "_make", type(nest))(map(descend, axes, nest))
+    raise OptionError(
+        f"{option} {axes!r:.60} does not have the structure of {outline(nest)}",
+        hint="give one axis for all, or an axis or None for each",
+    )
 
 
-def _source(leaf: Any, axis: int) -> tuple[Tensor, int]:
-    x = as_tensor(leaf)
-    if not -x.ndim <= axis < x.ndim:
-        raise ShapeError(
-            f"cannot vmap over axis {axis} of {x.type}",
-            hint="give None in in_axes for an argument that all examples share; "
-            "a list holds several arguments, so pass one as an array",
-        )
-    return x, normalize_axis(axis, x.ndim)
+def _sizes(in_axes: Any, args: Sequence[Any]) -> list[Dim]:
+    """The size of each mapped axis."""
+
+    def size(leaf: Any, axis: int) -> Dim:
+        x = as_tensor(leaf)
+        if not -x.ndim <= axis < x.ndim:
+            raise ShapeError(
+                f"cannot vmap over axis {axis} of {x.type}",
+                hint=f"{_SHARING_HINT}; a list holds several arguments, so pass one as an array",
+            )
+        return x.shape[axis]
+
+    return flatten(_map_by_axes("in_axes", in_axes, args, size, lambda part: None))
 
 
 def _common_size(sizes: Sequence[Dim]) -> Dim:
@@ -104,15 +115,6 @@ def _common_size(sizes: Sequence[Dim]) -> Dim:
     if len(distinct := dict.fromkeys(sizes)) > 1:
         raise ShapeError(
             f"vmap needs one number of examples, not {' and '.join(map(str, distinct))}",
-            hint="give None in in_axes for an argument that all examples share",
+            hint=_SHARING_HINT,
         )
     return sizes[0]
-
-
-def _placed(new: Tensor, old: Tensor, axis: int | None, count: Dim) -> Tensor:
-    """The batched result `new`, with the examples along `axis`."""
-    if axis is not None:
-        return moveaxis(new if is_mapped(new, old) else repeat_for_each(new, count), 0, axis)
-    if is_mapped(new, old):
-        raise OptionError(f"out_axes is None for {old.describe()}, which differs by example")
-    return new
