@@ -13,8 +13,11 @@ from gradir.ops.batch_axis import merge_examples
 from gradir.ops.batching import as_mapped, batch_tensors
 from gradir.ops.slicing import slice_axis
 
-CHUNK_BYTES = 256 << 20
-"""The most that all tensors of one chunk add up to, unless a single unit vector needs more."""
+CHUNK_BYTES = 8 << 20
+"""The most that all tensors of one chunk add up to, unless a single unit vector needs more.
+
+Larger chunks outgrow a processor's cache, and were measured to be slower.
+"""
 
 
 def map_basis(

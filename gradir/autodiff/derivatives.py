@@ -13,7 +13,6 @@ from gradir.ir import Dim, Role, ShapeError, Tensor, TensorLike, derived_from
 from gradir.ir.dims import never_negative
 from gradir.ir.errors import GradientError
 from gradir.ops.elementwise import Identity
-from gradir.ops.slicing import split_by_sizes
 
 _LARGEST_SQUARE = 1 << 14
 """A Jacobian with more rows and more columns than this would take over a gigabyte."""
@@ -105,16 +104,12 @@ def _by_rows(y: Tensor, xs: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _by_columns(y: Tensor, xs: Sequence[Tensor]) -> list[Tensor]:
-    distinct = list(dict.fromkeys(xs))
-    push, sizes = _push_forward(y, distinct), [x.size for x in distinct]
+    def block(x: Tensor) -> Tensor:
+        push = _push_forward(y, [x])
+        (columns,) = map_basis(lambda v: [push([v.reshape(x.shape)])], x.size, x.dtype)
+        return ops.moveaxis(columns, 0, -1).reshape(y.shape + x.shape).astype(x.dtype)
 
-    def column(unit: Tensor) -> list[Tensor]:
-        parts = zip(split_by_sizes(unit, sizes, 0), distinct, strict=True)
-        return [push([part.astype(x.dtype).reshape(x.shape) for part, x in parts])]
-
-    (columns,) = map_basis(column, sum(sizes), y.dtype)
-    blocks = dict(zip(distinct, split_by_sizes(columns, sizes, 0), strict=True))
-    return [ops.moveaxis(blocks[x], 0, -1).reshape(y.shape + x.shape).astype(x.dtype) for x in xs]
+    return list(map(block, xs))
 
 
 def _with_tangents(

@@ -44,7 +44,7 @@ def test_the_file_does_not_grow_with_the_number_of_inputs():
         assert "Scan" in [node.op.kind for node in graph.nodes]
         return export(graph).model.ByteSize()
 
-    assert file_size(50_000) < 1.05 * file_size(5_000)
+    assert file_size(50_000) < 1.05 * file_size(1_000)
 
 
 def test_several_tensors_give_blocks_and_unconnected_ones_give_zeros():

@@ -41,7 +41,7 @@ def test_no_tensor_of_a_chunk_outgrows_the_budget_at_any_size():
     x = gr.input("x", ("n", 500))
     graph = gr.Graph({"j": gr.jacobian(gr.sum(gr.sin(x) @ np.ones((500, 900)), 1), x)})
     assert not scans(gr.passes.simplify(graph.with_sizes({"n": 8})))
-    for count in (300, 2_000):
+    for count in (100, 600):
         (loop,) = scans(graph.with_sizes({"n": count}))
         inner = [y.size * y.dtype.itemsize for n in loop.op.body.nodes for y in n.outputs]
         assert basis.CHUNK_BYTES / 20 < max(inner) <= basis.CHUNK_BYTES
