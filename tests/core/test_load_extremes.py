@@ -29,6 +29,23 @@ def test_a_roll_along_a_named_size(shift, tmp_path):
             assert_close(found["y"], np.roll(feeds["x"], shift))
 
 
+def test_rolls_keep_the_formula_of_a_cropped_size(tmp_path):
+    roll = """n{0} = Shape(v{0})  k{0} = Mod(two, n{0})  head{0} = Slice(v{0}, zero, k{0})
+        tail{0} = Slice(v{0}, k{0}, n{0})  v{1} = Concat<axis = 0>(tail{0}, head{0})"""
+    text = f"""g (float[t] x) => (v3) {{ c = Slice(x, low, high, zero, two)
+        v0 = Slice(c, zero, high, zero, two)  {" ".join(roll.format(i, i + 1) for i in range(3))} }}"""
+    graph = load(tmp_path, text, low=[-50], high=[50], zero=[0], two=[2])
+    y = graph.outputs["v3"]
+    assert y.shape == graph.tensor("v0").shape
+    graph = gr.Graph({"y": y, "dx": gr.gradients(y * y / 2, graph.inputs["x"])})
+    for size in 1, 7, 30, 70:
+        x, dx = np.arange(1, size + 1, dtype="float32"), np.zeros(size)
+        dx[-50:50:4] = x[-50:50:4]
+        found = run_exported(graph, {"x": x})
+        assert_close(found["y"], np.roll(x[-50:50:4], -6))
+        assert_close(found["dx"], dx)
+
+
 @each_kind_of_kernel
 @pytest.mark.parametrize(
     ("body", "good", "bad"),

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from gradir import ops
 from gradir.ir import Dim, Symbolic, Tensor, ceil_divide
-from gradir.ir.dims import max_dim, min_dim
+from gradir.ir.dims import Quotient, max_dim, min_dim
 from gradir.ir.types import normalize_axes, normalize_axis
 from gradir.onnx.importer.matching import always_agree, assume_sizes, simplest
 from gradir.onnx.importer.node import OnnxNode
@@ -43,8 +43,21 @@ def _slice(
 def _short_span(length: Dim, start: Dim, end: Dim, step: int) -> tuple[Dim, Dim]:
     if isinstance(start, int) and isinstance(end, int):
         return _span(length, start, end, step)
+    if step == 1 and start == 0 and _is_remainder(end, length):
+        return 0, end
+    is_to_the_end = end == length or (isinstance(end, int) and end >= _UNBOUNDED)
+    if step == 1 and is_to_the_end and _is_remainder(start, length):
+        return start, length - start
     lowest = by_residue(lambda n, a, b: _span(n, a, b, step)[0], length, start, end)
     return lowest, by_residue(lambda n, a, b: _span(n, a, b, step)[1], length, start, end)
+
+
+def _is_remainder(bound: Dim, length: Dim) -> bool:
+    """Whether it is `k % length` or `length - k % length`, as in a roll. Neither needs clamping."""
+    terms = bound.terms if isinstance(bound, Symbolic) else ()
+    atoms = (atom for monomial, _ in terms for atom in monomial if isinstance(atom, Quotient))
+    remainders = {atom.numerator % length for atom in atoms if atom.denominator == length}
+    return bound in remainders or length - bound in remainders
 
 
 def _span(length: Dim, start: Dim, end: Dim, step: int) -> tuple[Dim, Dim]:
