@@ -32,8 +32,9 @@ def test_a_roll_along_a_named_size(shift, tmp_path):
 def test_rolls_keep_the_formula_of_a_cropped_size(tmp_path):
     roll = """n{0} = Shape(v{0})  k{0} = Mod(two, n{0})  head{0} = Slice(v{0}, zero, k{0})
         tail{0} = Slice(v{0}, k{0}, n{0})  v{1} = Concat<axis = 0>(tail{0}, head{0})"""
+    rolls = " ".join(roll.format(i, i + 1) for i in range(3))
     text = f"""g (float[t] x) => (v3) {{ c = Slice(x, low, high, zero, two)
-        v0 = Slice(c, zero, high, zero, two)  {" ".join(roll.format(i, i + 1) for i in range(3))} }}"""
+        v0 = Slice(c, zero, high, zero, two)  {rolls} }}"""
     graph = load(tmp_path, text, low=[-50], high=[50], zero=[0], two=[2])
     y = graph.outputs["v3"]
     assert y.shape == graph.tensor("v0").shape

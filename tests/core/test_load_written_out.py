@@ -155,6 +155,34 @@ def test_a_written_out_softmax_gets_no_second_one_in_the_loss(tmp_path):
     assert_close(found["loss"], -log_softmax(np.float64(EXTREME))[range(3), labels].mean())
 
 
+SHIFTED_POWERS = "m = ReduceMax<axes=[1]>(x) d = Sub(x, m) e = Exp(d) s = ReduceSum(e, axes)"
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        f"{SHIFTED_POWERS} t = Add(s, eps) y = Div(e, t)",
+        f"{SHIFTED_POWERS} t = Add(eps, s) r = Reciprocal(t) y = Mul(e, r)",
+        f"{SHIFTED_POWERS} t = Clip(s, eps) y = Div(e, t)",
+        "e = Exp(x) s = ReduceSum(e, axes) t = Max(s, eps) y = Div(e, t)",
+        "p = Softmax(x) y = Add(p, eps)",
+        "p = Softmax(x) y = Clip(p, eps, one)",
+    ],
+)
+def test_nor_does_one_with_an_epsilon(body, tmp_path):
+    graph, labels = with_loss(load(tmp_path, body), "cross-entropy", None, None), [4, 1, 2]
+    found = evaluate(graph, {"x": EXTREME, "labels": labels})
+    assert_close(found["loss"], -log_softmax(np.float64(EXTREME))[range(3), labels].mean())
+
+
+def test_a_sum_with_one_added_is_no_softmax(tmp_path):
+    graph = load(tmp_path, "e = Exp(x) s = ReduceSum(e, axes) t = Add(s, one) y = Div(e, t)")
+    x, labels = np.float32(WEIGHTS), [4, 1, 2]
+    scores = np.exp(x) / (np.exp(x).sum(1, keepdims=True) + 1)
+    found = evaluate(with_loss(graph, "cross-entropy", None, None), {"x": x, "labels": labels})
+    assert_close(found["loss"], -log_softmax(scores)[range(3), labels].mean())
+
+
 RMS_NORM = "q = Mul(x, x) v = ReduceMean<axes=[1]>(q) e = Add(v, eps) s = Sqrt(e) y = Div(x, s)"
 
 

@@ -20,7 +20,8 @@ from gradir.ir.errors import DisconnectedGradientError, suggest
 from gradir.ir.naming import select_tensors
 from gradir.ir.rewrite import substitute_tensors
 from gradir.ir.types import normalize_axis
-from gradir.ops.activation import LogSoftmax, Softmax
+from gradir.onnx.importer.stabilizing import guarded_softmax
+from gradir.ops.activation import LogSoftmax
 from gradir.ops.elementwise import Cast, Identity
 from gradir.ops.shape import Reshape, Transpose
 from gradir.ops.stabilized import Stabilized
@@ -120,12 +121,14 @@ def _logits(y: Tensor, axis: int) -> Tensor:
     while isinstance(end.op, Identity | Stabilized | Cast | Reshape | Transpose):
         place = None if place is None else _operand_axis(end, place)
         end = end.inputs[0]
-    if not isinstance(end.op, Softmax | LogSoftmax):
+    found = (end.inputs[0], end.op.axis) if isinstance(end.op, LogSoftmax) else guarded_softmax(end)
+    if found is None:
         return y
-    if place != end.op.axis:
+    logits, softmax_axis = found
+    if place != softmax_axis:
         hint = "give another --class-axis, or name the softmax's operand with --of"
         raise OptionError(f"{y.describe()} is a softmax, but not along axis {axis}", hint=hint)
-    return substitute_tensors([y], {end: end.inputs[0]})[0]
+    return substitute_tensors([y], {end: logits})[0]
 
 
 def _operand_axis(y: Tensor, axis: int) -> int | None:

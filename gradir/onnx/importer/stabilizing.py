@@ -38,6 +38,7 @@ from gradir.ops.stabilized import Stabilized
 from gradir.ops.statistics import widened
 from gradir.ops.transcendental import Exp, Log, Sigmoid, Sqrt
 
+_LARGEST_EPSILON = 2e-3
 _PICKING = Identity | Reshape | Transpose | Slice | Take | TakeAlongAxis
 """Ops whose elements are those of their first operand."""
 
@@ -66,11 +67,39 @@ def _call(function: Callable[..., Tensor], *arguments: Tensor) -> _Call:
 
 def _softmax(y: Tensor) -> _Call | None:
     """exp(x) / sum(exp(x))."""
-    for powers, total in quotients(y):
-        match plain(powers), reduction_of(total, Sum):
-            case Tensor(Exp(), [x]), (summed, axes) if are_same(summed, powers):
-                return _along(Softmax, x, axes)
+    return next(filter(None, (_softmax_of(*parts) for parts in quotients(y))), None)
+
+
+def _softmax_of(powers: Tensor, total: Tensor) -> _Call | None:
+    match plain(powers), reduction_of(total, Sum):
+        case Tensor(Exp(), [x]), (summed, axes) if are_same(summed, powers):
+            return _along(Softmax, x, axes)
     return None
+
+
+def guarded_softmax(y: Tensor) -> tuple[Tensor, int] | None:
+    """The operand and the axis, if `y` is a softmax but for an epsilon on its sum or its result.
+
+    Its values are not quite those of a softmax, so only a loss may go by this.
+    """
+    inner = _without_epsilon(y)
+    if isinstance(inner.op, Softmax):
+        return inner.inputs[0], inner.op.axis
+    for powers, total in quotients(inner):
+        match _softmax_of(powers, _without_epsilon(total)):
+            case _Call(Softmax(axis), [x]) if x.shape == y.shape:
+                return x, axis
+    return None
+
+
+def _without_epsilon(y: Tensor) -> Tensor:
+    """x, if `y` is x + epsilon, or x clipped to at least epsilon or to at most 1 - epsilon."""
+    for kind, limit in ((Add, 0), (Maximum, 0), (Minimum, 1)):
+        for x, operand in operand_orders(y, kind):
+            number = scalar(operand)
+            if number is not None and abs(number - limit) <= _LARGEST_EPSILON:
+                return _without_epsilon(x)
+    return plain(y)
 
 
 def _log_softmax(y: Tensor) -> _Call | None:
