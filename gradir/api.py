@@ -13,6 +13,7 @@ from gradir.onnx.importer import undeclared
 from gradir.passes import pipeline, reduce_memory, simplify
 from gradir.passes.backends import backend_for
 from gradir.passes.expansion import expand_for_onnx
+from gradir.passes.idle_options import warn_of_idle_forms
 from gradir.passes.plan import Plan
 from gradir.passes.report import Report
 from gradir.passes.typical import with_typical_sizes
@@ -48,6 +49,7 @@ def optimize(
     options = pipeline.Options(
         backend=backend_for(target), atrous=atrous, forms=forms, timer=timer, report=report
     )
+    warn_of_idle_forms(graph, atrous, forms, tune)
     return pipeline.optimize(pipeline.fix_sizes(graph, sizes), options)
 
 
@@ -68,6 +70,7 @@ def plan(
     require_graph(graph, "planned")
     backend = backend_for(choose_target(device))
     options = pipeline.Options(backend=backend, atrous=atrous, forms=forms, kernels=kernels)
+    warn_of_idle_forms(graph, atrous, forms)
     graph = pipeline.fix_sizes(graph, sizes)
     return make_plan(with_typical_sizes(graph), options)
 
@@ -91,7 +94,7 @@ def compile(
     onnxruntime's own, or "auto", which generates them where that works and is worth the time. The
     other options are those of `optimize`.
     """
-    return Session(
+    session = Session(
         graph,
         device=device,
         atrous=atrous,
@@ -103,6 +106,8 @@ def compile(
         threads=threads,
         cuda=cuda,
     )
+    warn_of_idle_forms(graph, atrous, forms, tune)
+    return session
 
 
 def save(graph: Graph, path: PathLike, *, device: str = "auto") -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import reduce
@@ -68,6 +69,8 @@ class Optimizer:
     def __post_init__(self) -> None:
         require_rate(self.learning_rate)
         require_non_negative("weight_decay", self.weight_decay)
+        if self.no_decay and not self.weight_decay:
+            warnings.warn("no_decay has no effect, since weight_decay is 0", stacklevel=4)
         if self.clip_norm is not None:
             require_positive("clip_norm", self.clip_norm)
 

@@ -19,6 +19,11 @@ def files(gradir):
     np.savez("d.npz", x=X, labels=LABELS)
 
 
+def convolution(rate):
+    x, w = gr.input("x", (1, 8, 8, 2)), gr.parameter("w", np.ones((3, 3, 2, 2)))
+    return gr.Graph({"y": gr.nn.atrous_conv2d(x, w, rate, "SAME")})
+
+
 @pytest.mark.parametrize(
     "call, message",
     [
@@ -26,6 +31,11 @@ def files(gradir):
         (lambda: gr.load("m.onnx").with_sizes({"n": 8}), "no size named 'n'.*'N'"),
         (lambda: gr.load("m.onnx").with_sizes({"N": 8}).with_sizes({"N": 4}), "all fixed"),
         (lambda: train(gr.compile(step()), [DATA], seed=1, progress=False), "seed has no effect"),
+        (lambda: gr.compile(step(), atrous="dilated"), "'atrous' has no effect.*no convolution"),
+        (lambda: gr.optimize(step(), tune=True), "'tune' has no effect"),
+        (lambda: gr.plan(step(), forms="direct"), "'forms' has no effect"),
+        (lambda: gr.optimize(convolution(1), atrous="space-to-batch"), "no dilated convolution"),
+        (lambda: gr.optim.Adam(0.1, no_decay="*bias"), "no_decay has no effect"),
     ],
 )
 def test_an_argument_without_effect_warns(call, message):
@@ -42,11 +52,22 @@ def test_an_argument_without_effect_warns(call, message):
         (f"{TRAIN} --forms direct", "--forms"),
         ("optimize m.onnx -o o.onnx --atrous dilated", "--atrous"),
         ("run m.onnx --tune", "--tune"),
+        ("check m.onnx --forms direct", "--forms"),
+        ("profile m.onnx --runs 1 --forms direct", "--forms"),
+        ("inspect m.onnx --plan --atrous dilated", "--atrous"),
+        ("view m.onnx --atrous dilated", "--atrous"),
     ],
 )
 def test_a_flag_without_effect_warns_once(gradir, line, subject):
     said = gradir(line).err
     assert said.count("warning") == 1 and f"warning: {subject} has no effect" in said
+
+
+def test_options_with_an_effect_do_not_warn():
+    with warnings.catch_warnings(action="error"):
+        written_out = gr.optimize(convolution(2), atrous="space-to-batch", forms="direct")
+        gr.save(written_out, "s.onnx")
+        gr.optimize(gr.load("s.onnx"), atrous="dilated")
 
 
 def test_ordinary_training_warns_of_nothing(gradir):

@@ -46,7 +46,6 @@ class _Errors(NamedTuple):
 
 def run(args: Namespace) -> None:
     graph = gr.load(args.model)
-    flags.warn_of_idle_forms(args, graph)
     feeds = _first_examples(fix_sizes(graph, dict(args.size)), read_feeds(graph, args))
     graph = with_fixed_noise(graph, feeds)
     names = _checked_names(graph, _result(graph, args.of), args.wrt)

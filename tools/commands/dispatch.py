@@ -9,8 +9,10 @@ import re
 import sys
 import warnings
 from collections.abc import Sequence
+from functools import partial
 
 from gradir.ir.errors import GradirError
+from gradir.passes.idle_options import IdleOptionWarning
 from gradir.release import release
 from gradir.runtime.loading import MEMORY_HINT
 from gradir.tools.commands.printing import printable
@@ -53,7 +55,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(arguments)
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: _report("warning", message)
+            warnings.showwarning = partial(_show_warning, set())
             args.run(args)
         sys.stdout.flush()
     except BrokenPipeError:  # as in `gradir ops | head`
@@ -78,6 +80,15 @@ def _in_flags(hint: str) -> str:
     return re.sub(
         r"""\b(atrous|device|kernels|memory|precision)=["']([\w-]+)["']""", r"--\1 \2", hint
     )
+
+
+def _show_warning(shown: set[str], message: Warning | str, *_: object, **__: object) -> None:
+    """Each once, though a command may compile a model several times."""
+    if isinstance(message, IdleOptionWarning):
+        message = f"--{message.option.replace('_', '-')} has no effect: {message.cause}"
+    if str(message) not in shown:
+        shown.add(str(message))
+        _report("warning", message)
 
 
 def _report(kind: str, message: object) -> None:

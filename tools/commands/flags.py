@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import math
-import warnings
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from gradir.ir import Graph, OptionError, Target
-from gradir.ir.traversal import nested_nodes
-from gradir.ops.convolution import Convolution
+from gradir.passes import idle_options
 from gradir.passes.memory.modes import parse_memory
 from gradir.passes.pipeline import ATROUS_MODES, FORM_MODES, KERNEL_MODES
 from gradir.passes.precision import PRECISIONS
@@ -79,11 +77,8 @@ def optimization(args: Namespace) -> dict[str, Any]:
 
 
 def warn_of_idle_forms(args: Namespace, graph: Graph) -> None:
-    """The flags that choose how convolutions run do nothing for a graph that has none."""
-    chosen = {"atrous": args.atrous != "auto", "forms": args.forms != "auto", "tune": args.tune}
-    if not any(isinstance(node.op, Convolution) for node in nested_nodes(graph.nodes)):
-        for flag in filter(chosen.get, chosen):
-            warnings.warn(f"--{flag} has no effect: the model has no convolution", stacklevel=2)
+    """For a command that does not pass the flags to `gr.optimize`, `gr.plan` or `gr.compile`."""
+    idle_options.warn_of_idle_forms(graph, args.atrous, args.forms, args.tune)
 
 
 def add_compilation(parser: ArgumentParser) -> None:

@@ -38,7 +38,6 @@ def run(args: Namespace) -> None:
     if args.output:
         require_output(args.output, [*source.paths, *data_paths(args.data)])
         require_array_path(args.output, len(graph.outputs))
-    flags.warn_of_idle_forms(args, graph)
     session = gr.compile(graph, threads=args.threads, **flags.compilation(args))
     feeds = read_feeds(graph, args)
     with rows_of(feeds, "the data"):
