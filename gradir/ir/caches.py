@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from gradir.ir.dims import Dim, Symbolic, static_shape
-from gradir.ir.leaves import Input
 from gradir.ir.op import Op
-from gradir.ir.rewrite import transform
-from gradir.ir.tensor import Node, Tensor
+from gradir.ir.rewrite import substitute_tensors
+from gradir.ir.tensor import Tensor
 from gradir.ir.types import Array, TensorType
 
 if TYPE_CHECKING:
@@ -51,13 +50,11 @@ def without_caches(graph: Graph) -> Graph:
         text: 0 for name in caches for text in cache_lengths(graph.inputs[name])
     }
     sized = graph.with_sizes(sizes | _length_of_mask(graph.inputs))
-
-    def emptied(node: Node, operands: Sequence[Tensor]) -> Sequence[Tensor] | None:
-        is_cache = isinstance(node.op, Input) and node.op.name in caches
-        return [Empty(node.outputs[0].type)()] if is_cache else None
-
-    kept = [x for name, x in sized.inputs.items() if name not in caches]
-    return transform(sized.replace(inputs=kept), emptied)
+    empty = {sized.inputs[name]: Empty(sized.inputs[name].type)() for name in caches}
+    roots = [*sized.results, *sized.binders.values()]
+    new = dict(zip(roots, substitute_tensors(roots, empty), strict=True))
+    kept = [x for x in sized.inputs.values() if x not in empty]
+    return sized.replace(mapping=lambda x: new.get(x, x), inputs=kept)
 
 
 def _length_of_mask(inputs: Mapping[str, Tensor]) -> dict[str, Dim]:
