@@ -26,8 +26,7 @@ def training_step() -> gr.Graph:
 
 def readings(batch_sizes: Sequence[int], device: str) -> list[str]:
     """Memory after each fifth of the steps, one for each batch size."""
-    kernels = "auto" if len(set(batch_sizes)) == 1 else "portable"  # each size would be compiled
-    session = gr.compile(training_step(), device=device, kernels=kernels, threads=1)
+    session = gr.compile(training_step(), device=device, threads=1)
     rng = np.random.default_rng(0)
     found = []
     for part in np.array_split(batch_sizes, _READINGS):

@@ -47,6 +47,10 @@ class Backend:
     """Whether the device's memory is the process's own."""
     has_cost_model: bool
     """Whether the time of a convolution's portable forms can be estimated, not only measured."""
+    fixed_plans: int
+    """How many sets of input shapes get a plan each, before sizes are left dynamic."""
+    generates_for_any_size: bool
+    """Whether a dynamic plan can have generated kernels."""
     portable_passes: Pipeline
     """To standard ONNX ops, for saved files and for sessions without generated kernels."""
     generated_passes: Pipeline
@@ -107,6 +111,8 @@ CPU_BACKEND = Backend(
     provider="CPUExecutionProvider",
     is_host=True,
     has_cost_model=True,
+    fixed_plans=2,  # the batches, and a ragged last one
+    generates_for_any_size=True,
     portable_passes={
         **_SIMPLIFY,
         "pools": without_options(pool_by_masks),
@@ -130,6 +136,8 @@ CUDA_BACKEND = Backend(
     provider="CUDAExecutionProvider",
     is_host=False,
     has_cost_model=False,
+    fixed_plans=8,  # only a fixed plan is replayed as a CUDA graph
+    generates_for_any_size=False,
     portable_passes={**_SIMPLIFY, **_PORTABLE_FORMS, **_MEMORY},
     generated_passes={
         "simplify": without_options(simplify),

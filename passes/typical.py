@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from gradir.ir import Dim, Graph, ShapeError, Symbolic, Tensor
 from gradir.ir.binding import batch_names, size_names
-from gradir.ir.dims import substitute
+from gradir.ir.dims import Name, substitute
 
 TYPICAL_BATCH = 16
 TYPICAL_SIZE = 64
@@ -19,9 +19,12 @@ class TypicalSizes:
     def of(self, dim: Dim) -> int:
         if not isinstance(dim, Symbolic):
             return dim
-        names = [name.text for name in dim.names]
-        sizes = {name: TYPICAL_BATCH if name in self._batches else TYPICAL_SIZE for name in names}
-        return int(substitute(dim, sizes))
+        return int(substitute(dim, {name.text: self._of_name(name) for name in dim.names}))
+
+    def _of_name(self, name: Name) -> int:
+        if name.span:
+            return name.span.typical
+        return TYPICAL_BATCH if name.text in self._batches else TYPICAL_SIZE
 
     def elements(self, tensor: Tensor) -> int:
         return self.of(tensor.size)

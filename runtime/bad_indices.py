@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradir.ir import Array, Check, Graph, Input, Node, Tensor, Trait, upstream
+from gradir.ir.binding import bind, size_names
 from gradir.ir.effects import Effect
 from gradir.ir.errors import FeedError
 from gradir.ir.evaluate import evaluate_tensors
@@ -57,7 +58,9 @@ class _Range(NamedTuple):
 def find_bad_index(
     graph: Graph, failed: Check | None, feed: Callable[[str], Array]
 ) -> BadIndexError | None:
-    """Compute again the indices that follow from the inputs alone. `graph` has fixed sizes."""
+    """Compute again the indices that follow from the inputs alone."""
+    if size_names(graph.inputs):
+        graph = graph.with_sizes(bind(graph.inputs, {name: feed(name) for name in graph.inputs})[1])
     for message, indices, low, count in _ranges(graph, failed):
         nodes = upstream([indices])
         if not all(node.op.foldable or isinstance(node.op, Input | Effect) for node in nodes):
@@ -102,7 +105,7 @@ def _ranges(graph: Graph, failed: Check | None) -> Iterator[_Range]:
         return
     for node in graph.nodes:
         if (size := indexed_size(node)) is not None:
-            yield _Range(bounds_check(size).message, node.inputs[1], -size, size)
+            yield _Range(bounds_check(size).message, node.inputs[1], -int(size), int(size))
 
 
 def _copied_operands(node: Node) -> tuple[Tensor, ...]:

@@ -60,7 +60,8 @@ class Bindings:
 
     def write(self, side: int, feeds: Mapping[str, Feed]) -> None:
         for name, buffer in self._inputs[side].items():
-            buffer.write(feeds[name])
+            feed = feeds[name]
+            (buffer if buffer.shape == feed.shape else self._resize(side, name, feed)).write(feed)
 
     def run(self, side: int) -> None:
         """Read the state from this side, and leave the next state on the other."""
@@ -73,6 +74,16 @@ class Bindings:
 
     def fed(self, side: int, name: str) -> Array:
         return self._inputs[side][name].read()
+
+    def _resize(self, side: int, name: str, feed: Feed) -> Buffer:
+        """For a dynamic plan. On the host, both sides have the same inputs."""
+        buffer = make_buffer(np.zeros(feed.shape, feed.dtype), self._backend)
+        for each in (0, 1):
+            if self._inputs[each] is self._inputs[side]:
+                self._inputs[each][name] = self._operands[each][name] = buffer
+                with using(self._backend.target):
+                    self._bound[each].bind_ortvalue_input(name, buffer.value)
+        return buffer
 
     def _run(self, side: int, options: Any) -> None:
         binding = self._bound[side]

@@ -26,17 +26,24 @@ static const Function *api;
 #define KernelContext_ParallelFor SLOT(274, void *, void (*)(void *, size_t), size_t, size_t, void *)
 #define TRY(call) do { Status status = (call); if (status) return status; } while (0)
 
+/* A size is given as itself, or as -1 - n for place n in the table that a dynamic plan is fed. */
+static int64_t resolve(int64_t size, const int64_t *table) {
+  return size < 0 ? table[-1 - size] : size;
+}
+
 /* A function that is run once for each task, on onnxruntime's threads. */
 typedef struct {
-  void (*function)(void *const *buffers, void *const *locals, int64_t task);
-  int64_t tasks, buffer_count, local_count;
+  void (*function)(void *const *buffers, void *const *locals, const int64_t *sizes, int64_t task);
+  int64_t tasks, buffer_count, local_count, size_count;
   const int64_t *buffers;     /* for each: the number of an operand or result, and a byte offset */
   const int64_t *local_bytes; /* the size of each array that a task has to itself */
+  const int64_t *sizes;       /* those that the function takes */
 } Stage;
 
 /* What one node runs: stages on the host, or a launch on a device's stream. */
 typedef struct {
   int64_t input_count, output_count, stage_count;
+  int64_t reads_sizes;   /* whether the table follows the operands */
   const int64_t *shapes; /* for each output: its rank, and then its sizes */
   const Stage *stages;
   const char *(*launch)(void *const *addresses, void *stream); /* gives why it failed, or null */
@@ -60,18 +67,19 @@ __attribute__((constructor)) static void create_locals_key(void) {
   pthread_key_create(&locals_key, free_locals);
 }
 
-static Locals *locals_for(const Stage *stage) {
+static Locals *locals_for(const Stage *stage, const int64_t *table) {
   Locals *locals = pthread_getspecific(locals_key);
   if (!locals) {
     if (!(locals = calloc(1, sizeof *locals))) return 0;
     pthread_setspecific(locals_key, locals);
   }
   for (int i = 0; i < stage->local_count; i++) {
-    if (locals->bytes[i] >= stage->local_bytes[i]) continue;
+    int64_t bytes = resolve(stage->local_bytes[i], table);
+    if (locals->bytes[i] >= bytes) continue;
     free(locals->arrays[i]);
     locals->arrays[i] = 0, locals->bytes[i] = 0;
-    if (posix_memalign(&locals->arrays[i], CACHE_LINE, stage->local_bytes[i])) return 0;
-    locals->bytes[i] = stage->local_bytes[i];
+    if (posix_memalign(&locals->arrays[i], CACHE_LINE, bytes)) return 0;
+    locals->bytes[i] = bytes;
   }
   return locals;
 }
@@ -79,40 +87,51 @@ static Locals *locals_for(const Stage *stage) {
 typedef struct {
   const Stage *stage;
   void *const *buffers;
+  const int64_t *sizes, *table;
   volatile int is_out_of_memory;
 } Job;
 
 static void run_task(void *pointer, size_t task) {
   Job *job = pointer;
   static Locals none; /* a stage without local arrays cannot fail, which a commit relies on */
-  Locals *locals = job->stage->local_count ? locals_for(job->stage) : &none;
-  if (locals) job->stage->function(job->buffers, locals->arrays, task);
+  Locals *locals = job->stage->local_count ? locals_for(job->stage, job->table) : &none;
+  if (locals) job->stage->function(job->buffers, locals->arrays, job->sizes, task);
   else job->is_out_of_memory = 1;
 }
 
-static Status run_stage(const Stage *stage, void *const *addresses, void *context) {
+static Status run_stage(const Stage *stage, void *const *addresses, const int64_t *table,
+                        void *context) {
   void *buffers[stage->buffer_count + 1];
+  int64_t sizes[stage->size_count + 1], tasks = resolve(stage->tasks, table);
   for (int i = 0; i < stage->buffer_count; i++)
-    buffers[i] = (char *)addresses[stage->buffers[2 * i]] + stage->buffers[2 * i + 1];
-  Job job = {stage, buffers, 0};
-  if (stage->tasks == 1) run_task(&job, 0);
-  else TRY(KernelContext_ParallelFor(context, run_task, stage->tasks, 0, &job));
+    buffers[i] = (char *)addresses[stage->buffers[2 * i]]
+                 + resolve(stage->buffers[2 * i + 1], table);
+  for (int i = 0; i < stage->size_count; i++) sizes[i] = resolve(stage->sizes[i], table);
+  Job job = {stage, buffers, sizes, table, 0};
+  if (tasks == 1) run_task(&job, 0);
+  else TRY(KernelContext_ParallelFor(context, run_task, tasks, 0, &job));
   return job.is_out_of_memory ? CreateStatus(FAIL, "Failed to allocate memory for a kernel") : 0;
 }
 
 static Status compute(const Entry *entry, void *context) {
-  void *addresses[entry->input_count + entry->output_count], *value, *stream;
+  void *addresses[entry->input_count + entry->output_count], *value, *stream, *table = 0;
   for (int i = 0; i < entry->input_count; i++) {
     TRY(KernelContext_GetInput(context, i, &value));
     TRY(GetTensorMutableData(value, &addresses[i]));
   }
+  if (entry->reads_sizes) {
+    TRY(KernelContext_GetInput(context, entry->input_count, &value));
+    TRY(GetTensorMutableData(value, &table));
+  }
   const int64_t *shape = entry->shapes;
   for (int i = 0; i < entry->output_count; i++, shape += 1 + shape[0]) {
-    TRY(KernelContext_GetOutput(context, i, shape + 1, shape[0], &value));
+    int64_t sizes[shape[0] + 1];
+    for (int axis = 0; axis < shape[0]; axis++) sizes[axis] = resolve(shape[1 + axis], table);
+    TRY(KernelContext_GetOutput(context, i, sizes, shape[0], &value));
     TRY(GetTensorMutableData(value, &addresses[entry->input_count + i]));
   }
   for (int i = 0; i < entry->stage_count; i++)
-    TRY(run_stage(&entry->stages[i], addresses, context));
+    TRY(run_stage(&entry->stages[i], addresses, table, context));
   if (!entry->launch) return 0;
   TRY(KernelContext_GetGPUComputeStream(context, &stream));
   const char *failure = entry->launch(addresses, stream);

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from ctypes import POINTER, c_int64, c_void_p
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from gradir.ir import Node
-from gradir.ir.dims import static_shape
+import numpy as np
+
+from gradir.ir import INT64, Array, Dim, Node, Symbolic
+from gradir.ir.dims import evaluate_dim
 from gradir.runtime.compiler import Compiler, Symbol
 
 Launch: TypeAlias = Callable[[Sequence[int], int], None]
@@ -24,23 +26,42 @@ class Stage:
     """A compiled function that runs once for each task, on the host's threads."""
 
     function: Symbol
-    tasks: int
-    buffers: Sequence[tuple[int, int]]
+    tasks: Dim
+    buffers: Sequence[tuple[int, Dim]]
     """For each: its place among the node's operands, results and scratch memory, and an offset."""
-    local_bytes: Sequence[int]
+    local_bytes: Sequence[Dim]
+    sizes: Sequence[Dim] = ()
+    """Those that the function takes."""
+
+
+class SizeTable:
+    """The formulas that a dynamic plan's kernels need. Their values are fed with each run."""
+
+    def __init__(self) -> None:
+        self._places: dict[Symbolic, int] = {}
+
+    def code(self, dim: Dim) -> int:
+        """An integer stands for itself, and -1 - n for the value in place n."""
+        return dim if isinstance(dim, int) else -1 - self._places.setdefault(dim, len(self._places))
+
+    def values(self, sizes: Mapping[str, int]) -> Array:
+        return np.array([evaluate_dim(dim, sizes) for dim in self._places], INT64)
 
 
 class _Stage(ctypes.Structure):
     _fields_ = (
         ("function", c_void_p),
-        *((name, c_int64) for name in ("tasks", "buffer_count", "local_count")),
-        *((name, POINTER(c_int64)) for name in ("buffers", "local_bytes")),
+        *((name, c_int64) for name in ("tasks", "buffer_count", "local_count", "size_count")),
+        *((name, POINTER(c_int64)) for name in ("buffers", "local_bytes", "sizes")),
     )
 
 
 class _Entry(ctypes.Structure):
     _fields_ = (
-        *((name, c_int64) for name in ("input_count", "output_count", "stage_count")),
+        *(
+            (name, c_int64)
+            for name in ("input_count", "output_count", "stage_count", "reads_sizes")
+        ),
         ("shapes", POINTER(c_int64)),
         ("stages", POINTER(_Stage)),
         ("launch", _LaunchPointer),
@@ -59,17 +80,22 @@ class Entry:
         *,
         stages: Sequence[Stage] = (),
         launch: Launch | None = None,
-        scratch_bytes: int = 0,
+        scratch_bytes: Dim = 0,
+        table: SizeTable | None = None,
     ) -> None:
         self.scratch_bytes, self._stages = scratch_bytes, stages
-        shapes = [static_shape(y.shape) for y in node.outputs]
-        shapes += [(scratch_bytes,)] if scratch_bytes else []
+        shapes = [y.shape for y in node.outputs] + ([(scratch_bytes,)] if scratch_bytes else [])
+        is_static = all(x.type.is_static for x in node.inputs + node.outputs)
+        self.table = None if is_static and not node.op.size_names else table
+        """If there is one, its values follow the node's operands."""
+        code = table.code if table else int
         self._struct = _Entry(
             len(node.inputs),
             len(shapes),
             len(stages),
-            _integers(n for shape in shapes for n in (len(shape), *shape)),
-            (_Stage * len(stages))(*map(_as_struct, stages)),
+            self.table is not None,
+            _integers(code(n) for shape in shapes for n in (len(shape), *shape)),
+            (_Stage * len(stages))(*(_as_struct(stage, code) for stage in stages)),
             _as_pointer(launch, len(node.inputs) + len(shapes)) if launch else _LaunchPointer(),
         )
         self.address = ctypes.addressof(self._struct)
@@ -86,10 +112,10 @@ def _integers(values: Iterable[int]) -> ctypes.Array[c_int64]:
     return (c_int64 * len(listed))(*listed)
 
 
-def _as_struct(stage: Stage) -> _Stage:
-    counts = stage.tasks, len(stage.buffers), len(stage.local_bytes)
-    buffers = _integers(n for pair in stage.buffers for n in pair)
-    return _Stage(stage.function.address, *counts, buffers, _integers(stage.local_bytes))
+def _as_struct(stage: Stage, code: Callable[[Dim], int]) -> _Stage:
+    counts = code(stage.tasks), len(stage.buffers), len(stage.local_bytes), len(stage.sizes)
+    lists = [n for pair in stage.buffers for n in pair], stage.local_bytes, stage.sizes
+    return _Stage(stage.function.address, *counts, *(_integers(map(code, dims)) for dims in lists))
 
 
 def _as_pointer(launch: Launch, count: int) -> Any:

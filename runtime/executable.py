@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -33,14 +33,16 @@ from gradir.runtime.loading import (
 from gradir.runtime.opening import LoadedModel, buffer_types
 from gradir.runtime.state import StateBuffers
 from gradir.runtime.toolchains import toolchain_for
+from gradir.runtime.varying import Sizes
 from gradir.runtime.weights import shared_leaves, weight_on
 
+_CACHED_TABLES = 1024
 _MANY_NODES = 50_000
 """onnxruntime's optimiser and memory planner take more than linear time: too long beyond this."""
 
 
 class Executable:
-    """A plan loaded into onnxruntime, for one set of input shapes."""
+    """A plan loaded into onnxruntime, for one set of input shapes or a span of them."""
 
     def __init__(self, plan: Plan, settings: Settings = DEFAULT_SETTINGS) -> None:
         graph = plan.graph
@@ -55,6 +57,9 @@ class Executable:
         target = plan.backend.target
         with allocating():
             self._weights = {k: weight_on(target, array) for k, array in exported.weights.items()}
+        tables = (entry.table for entry in (self._entries or {}).values() if entry.table)
+        self._table, self._table_input = next(tables, None), exported.size_table or ""
+        self._table_values: dict[Hashable, Array] = {}
         self.swaps = has_next_state(graph)
         """Whether a step writes the next state to the spare set of buffers."""
         self._outputs = list(graph.outputs)
@@ -81,6 +86,16 @@ class Executable:
     def export(self) -> Export:
         """The model that onnxruntime is given."""
         return _export(self.plan, self._entries)[0]
+
+    def with_sizes(self, feeds: Mapping[str, Feed], sizes: Sizes) -> Mapping[str, Feed]:
+        """The feeds of a dynamic plan, whose kernels need the values of their formulas too."""
+        if not self._table:
+            return feeds
+        if sizes not in self._table_values:
+            if len(self._table_values) >= _CACHED_TABLES:
+                self._table_values.clear()
+            self._table_values[sizes] = self._table.values(dict(sizes))
+        return {**feeds, self._table_input: self._table_values[sizes]}
 
     def run(self, feeds: Mapping[str, Feed]) -> dict[str, Array]:
         """Run a graph without updates. On the CPU, several threads may do so at once."""

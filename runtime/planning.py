@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import warnings
+from dataclasses import replace
 from functools import cache
 
 from gradir.ir import Graph
+from gradir.ir.dims import names_in
 from gradir.ir.errors import DeviceError, FallbackWarning
 from gradir.passes.flops import count_flops
 from gradir.passes.pipeline import Options
@@ -26,6 +28,10 @@ _MOST_NODES = 50_000
 
 def make_plan(graph: Graph, options: Options) -> Plan:
     """The plan that a session runs for `graph`."""
+    if _is_dynamic(graph):
+        options = replace(options, timer=None)  # there is no one size to time
+        if options.kernels != "portable" and not options.backend.generates_for_any_size:
+            return _without_toolchain(graph, options, "the input shapes keep changing")
     if options.kernels == "portable":
         return lower(graph, options, generated=False)
     if options.kernels == "auto" and (reason := _not_worth_compiling(graph)):
@@ -42,6 +48,10 @@ def build_executable(graph: Graph, options: Options, settings: Settings) -> Exec
     except ToolchainError as error:
         problem = error.cause
     return Executable(_without_toolchain(graph, options, problem), settings)
+
+
+def _is_dynamic(graph: Graph) -> bool:
+    return any(name.span for name in names_in(d for x in graph.inputs.values() for d in x.shape))
 
 
 def _not_worth_compiling(graph: Graph) -> str | None:

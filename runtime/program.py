@@ -5,14 +5,15 @@ from __future__ import annotations
 import warnings
 from collections import OrderedDict
 from collections.abc import Mapping
-from functools import partial
-from typing import Any, TypeAlias
+from functools import cached_property, partial
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from gradir.ir import Graph, ShapeError
-from gradir.ir.binding import bind_with
+from gradir.ir import Dim, Graph, ShapeError
+from gradir.ir.binding import bind_with, size_names
 from gradir.ir.errors import FeedError
+from gradir.passes.dynamic_sizes import Formulas
 from gradir.passes.footprint import peak_memory
 from gradir.passes.pipeline import Options
 from gradir.passes.plan import Plan
@@ -23,28 +24,38 @@ from gradir.runtime.gpus import free_memory
 from gradir.runtime.loading import Settings
 from gradir.runtime.planning import build_executable, make_plan
 from gradir.runtime.state import StateBuffers
+from gradir.runtime.varying import Samples, SizeLog, SizePolicy, Sizes, sizes_of
 
-_CACHED_SHAPES = 8
+_CACHED_PLANS, _CACHED_SIZES = 8, 4096
 _ARENA_PER_PEAK = 2  # an arena grows by doubling
-Key: TypeAlias = tuple[frozenset[Any], tuple[bool, ...]]
-"""The types of the feeds, and the values of the switches."""
-_UNCHECKED = frozenset([False])
+Dims: TypeAlias = tuple[tuple[str, Dim], ...]
+"""What stands for each named size in a plan: an integer, or a name with a span."""
+Value = TypeVar("Value")
+Key: TypeAlias = tuple[Dims, tuple[bool, ...]]
+"""The sizes, and the values of the switches."""
 
 
 class Program:
-    """A graph, compiled for each set of shapes that it is fed. The state is the caller's."""
+    """A graph, compiled for the shapes that it is fed. The state is the caller's."""
 
-    def __init__(self, graph: Graph, options: Options, settings: Settings) -> None:
+    def __init__(self, graph: Graph, options: Options, settings: Settings, log: SizeLog) -> None:
         self.graph, self.options, self.settings = graph, options, settings
         self.switches = find_switches(graph)
         """The state whose values select an executable, along with the feeds' shapes."""
+        backend = options.backend
+        can_vary = backend.generates_for_any_size or options.kernels != "generated"
+        self._policy = SizePolicy(graph, backend.fixed_plans if can_vary else None, log)
         self._executables: OrderedDict[Key, Executable] = OrderedDict()
+        self._samples: Samples = ()
+        """Those that the dynamic plans were made for."""
+        self._checked: dict[frozenset[Any], Sizes] = {}
+        self._dynamic: dict[Sizes, Dims] = {}
         self._warnings: set[str] = set()
 
-    def with_graph(self, graph: Graph) -> Program:
-        return Program(graph, self.options, self.settings)
+    def with_graph(self, graph: Graph, log: SizeLog | None = None) -> Program:
+        return Program(graph, self.options, self.settings, log or self._policy.log)
 
-    def specialized(self, sizes: Mapping[str, int], state: StateBuffers) -> Graph:
+    def specialized(self, sizes: Mapping[str, Dim], state: StateBuffers) -> Graph:
         """The graph for these values of its named sizes, and for this state's switches."""
         try:
             graph = self.graph.with_sizes(sizes)
@@ -55,23 +66,29 @@ class Program:
 
     def plan(self, sizes: Mapping[str, int], state: StateBuffers) -> Plan:
         """That of the executable for these sizes, if there is one. Otherwise a new one."""
-        graph = self.specialized(sizes, state)
-        types = frozenset((name, x.shape, x.dtype) for name, x in graph.inputs.items())
-        built = self._executables.get((types, self._positions(state)))
+        known = {name: sizes[name] for name in size_names(self.graph.inputs) if name in sizes}
+        dims: Dims = sizes_of(known)
+        is_whole = len(known) == len(size_names(self.graph.inputs))
+        if is_whole and (samples := self._policy.peek(sizes_of(known))):
+            dims = self._with_spans(sizes_of(known), samples, state)
+        graph = self.specialized({**sizes, **dict(dims)}, state)
+        built = self._executables.get((dims, self._positions(state)))
         return built.plan if built else make_plan(graph, self.options)
 
     def prepare(self, feeds: Any, state: StateBuffers) -> tuple[Mapping[str, Feed], Executable]:
         """The checked feeds, and their executable. Feeds like earlier ones need no checking."""
-        positions = self._positions(state) if self.switches else ()
-        key = _signature(feeds) if isinstance(feeds, dict) else _UNCHECKED, positions
-        executable = self._executables.get(key)
-        if executable is None:
+        sizes = self._checked.get(_signature(feeds)) if isinstance(feeds, dict) else None
+        if sizes is None:
             accept = partial(conform_feed, self.options.backend.target)
-            feeds, sizes = bind_with(accept, self.graph.inputs, feeds)
-            key = frozenset((name, x.shape, x.dtype) for name, x in feeds.items()), positions
-            executable = self._executables.get(key) or self._build(key, sizes, state)
+            feeds, values = bind_with(accept, self.graph.inputs, feeds)
+            types = frozenset((name, x.shape, x.dtype) for name, x in feeds.items())
+            sizes = _remember(self._checked, types, sizes_of(values))
+        samples = self._policy.observe(sizes)
+        dims = self._dynamic_dims(sizes, samples, state) if samples else sizes
+        key = dims, self._positions(state) if self.switches else ()
+        executable = self._executables.get(key) or self._build(key, state)
         self._executables.move_to_end(key)
-        return feeds, executable
+        return (executable.with_sizes(feeds, sizes) if samples else feeds), executable
 
     def step(self, feeds: Any, state: StateBuffers, on_device: bool = False) -> dict[str, Any]:
         """The outputs. The state advances, unless the run fails."""
@@ -81,16 +98,35 @@ class Program:
     def _positions(self, state: StateBuffers) -> tuple[bool, ...]:
         return tuple([bool(state.current[name].read()) for name in self.switches])
 
-    def _build(self, key: Key, sizes: Mapping[str, int], state: StateBuffers) -> Executable:
-        graph = self.specialized(sizes, state)
+    @cached_property
+    def _formulas(self) -> Formulas:
+        return Formulas(self.graph)
+
+    def _with_spans(self, sizes: Sizes, samples: Samples, state: StateBuffers) -> Dims:
+        if not self._formulas.fit(dict(sizes)):  # a kernel would not notice, so this must
+            self.specialized(dict(sizes), state)
+        return tuple(self._policy.dims(self._formulas, sizes, samples).items())
+
+    def _dynamic_dims(self, sizes: Sizes, samples: Samples, state: StateBuffers) -> Dims:
+        if samples != self._samples:
+            dims = self._with_spans(sizes, samples, state)
+            kept = (dims, *self._policy.log.steady)
+            for key in [key for key in self._executables if key[0] not in kept]:
+                del self._executables[key]
+            self._samples, self._dynamic = samples, {sizes: dims}
+        known = self._dynamic.get(sizes)
+        return known or _remember(self._dynamic, sizes, self._with_spans(sizes, samples, state))
+
+    def _build(self, key: Key, state: StateBuffers) -> Executable:
+        graph = self.specialized(dict(key[0]), state)
         executable = build_executable(graph, self.options, self.settings)
         executable.source = graph
-        if len(self._executables) >= _CACHED_SHAPES:
+        if len(self._executables) >= _CACHED_PLANS:
             self._drop_oldest()
             if executable.plan.kernels == "generated":
                 self._warn_once(
-                    f"this session has met more than {_CACHED_SHAPES} sets of input shapes, and "
-                    "compiles kernels for each; pad the inputs, or pass kernels='portable'"
+                    f"this session has needed more than {_CACHED_PLANS} plans for its inputs, "
+                    "and compiles kernels for each; pad the inputs, or pass kernels='portable'"
                 )
         if self._executables and not self.options.backend.is_host:
             self._make_room(_ARENA_PER_PEAK * peak_memory(executable.plan.graph))
@@ -113,6 +149,13 @@ class Program:
         if message not in self._warnings:
             self._warnings.add(message)
             warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def _remember(known: dict[Any, Value], key: Any, value: Value) -> Value:
+    if len(known) >= _CACHED_SIZES:
+        known.clear()
+    known[key] = value
+    return value
 
 
 def _signature(feeds: Mapping[str, Any]) -> frozenset[Any]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import threading
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -27,6 +29,7 @@ from gradir.runtime.program import Program
 from gradir.runtime.state import StateBuffers
 from gradir.runtime.steps import RunningStep
 from gradir.runtime.tuning import DeviceTimer
+from gradir.runtime.varying import SizeLog
 
 
 class _Loan(NamedTuple):
@@ -56,7 +59,10 @@ class Session:
         backend = backend_for(require_device(device))
         timer = DeviceTimer(backend, self.settings) if tune else None
         self._options = Options(backend=backend, timer=timer, **options)
-        self._program = Program(fix_sizes(graph, self._options.sizes), self._options, self.settings)
+        self._size_logs: dict[str, SizeLog] = defaultdict(SizeLog)
+        """For each of its programs, and for that of a session which shares its state."""
+        graph = fix_sizes(graph, self._options.sizes)
+        self._program = Program(graph, self._options, self.settings, self._size_logs["run"])
         self._is_bound = bool(graph.updates) or not backend.is_host
         with allocating():
             self._buffers = StateBuffers({k: graph.state[k] for k in graph.updates}, backend)
@@ -159,6 +165,17 @@ class Session:
         with self._lock:
             return {**self.graph.state, **{k: x.view() for k, x in self._buffers.current.items()}}
 
+    @property
+    def _size_history(self) -> str:
+        """The sizes that have chosen its plans so far, as JSON."""
+        return json.dumps({role: log.as_json() for role, log in self._size_logs.items()})
+
+    @_size_history.setter
+    def _size_history(self, text: str) -> None:
+        saved = json.loads(text)
+        for role in {*saved, *self._size_logs}:
+            self._size_logs[role].restore(saved.get(role, SizeLog().as_json()))
+
     def _settle(self) -> None:
         """Wait for the step that is running, so that nobody sees it half done."""
         if self._running:
@@ -187,7 +204,8 @@ class Session:
                 )
                 own = self.graph.variables
                 reading = self.graph.replace(updates={own[name]: own[name] for name in names})
-                self._loan = _Loan(self._program.with_graph(reading), lender, lender.graph)
+                program = self._program.with_graph(reading, lender._size_logs["borrower"])
+                self._loan = _Loan(program, lender, lender.graph)
                 lender._borrowers.add(self)
 
     @contextmanager

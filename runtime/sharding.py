@@ -146,11 +146,13 @@ class ShardedSession(Session):
     def _parts(self) -> tuple[Program, Program, Program | None]:
         """All run on the session's buffers, so that the weights never leave the device."""
         split = split_step(self.graph)
-        unreported = replace(self._options, report=None)
+        unreported, logs = replace(self._options, report=None), self._size_logs
         return (
-            Program(split.gradient, self._options, self.settings),
-            Program(split.update, unreported, self.settings),
-            Program(split.totals, unreported, self.settings) if split.totals else None,
+            Program(split.gradient, self._options, self.settings, logs["gradient"]),
+            Program(split.update, unreported, self.settings, logs["update"]),
+            Program(split.totals, unreported, self.settings, logs["totals"])
+            if split.totals
+            else None,
         )
 
 

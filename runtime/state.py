@@ -19,6 +19,7 @@ class HostBuffer:
     """Memory that is bound to onnxruntime once, and then read and written in place."""
 
     def __init__(self, initial: Array) -> None:
+        self.shape = initial.shape
         self._array = aligned_empty(initial.shape, initial.dtype)
         self.fill(initial)
         self.value = ort.OrtValue.ortvalue_from_numpy(self._array)
@@ -47,7 +48,7 @@ class DeviceBuffer:
     """The same on a GPU. A copy is complete when its method returns."""
 
     def __init__(self, initial: Array, target: Target) -> None:
-        self._target, self._is_empty = target, not initial.size
+        self.shape, self._target, self._is_empty = initial.shape, target, not initial.size
         with using(target):
             array = np.asarray(initial, order="C")
             self.value = ort.OrtValue.ortvalue_from_numpy(array, target.kind, target.index)

@@ -13,9 +13,10 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, SupportsIndex, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, SupportsIndex, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gradir.ir.errors import ShapeError
 
@@ -24,6 +25,16 @@ if TYPE_CHECKING:
 
 EXACT_DENOMINATOR = 1 << 10
 """A size times a float with at most this denominator is taken to need no rounding."""
+_MOST_TRIED = 1 << 16
+"""A formula in a name with so few values is judged by trying them all."""
+
+
+class Span(NamedTuple):
+    """The values for which a dynamic plan is made."""
+
+    least: int
+    typical: int
+    most: int
 
 
 @dataclass(frozen=True)
@@ -34,6 +45,7 @@ class Name:
     least: int = field(default=1, compare=False)
     # Lets a graph that uses the size but not the values, such as d sum(x)/dx, still find x.
     binders: list[Tensor] = field(default_factory=list, compare=False, repr=False)
+    span: Span | None = field(default=None, repr=False)
 
     def __str__(self) -> str:
         return self.text
@@ -219,6 +231,63 @@ def scale_dim(dim: Dim, factor: np.floating) -> Dim:
 
 def never_negative(dim: Dim) -> bool:
     """Whether `dim` is provably at least 0."""
+    if _has_positive_terms(dim):
+        return True
+    values = values_in_span(dim) if isinstance(dim, Symbolic) else None
+    return values is not None and bool(values.min() >= 0)
+
+
+def values_in_span(dim: Symbolic) -> NDArray[np.int64] | None:
+    """Values among which are its least and its greatest, if its only name has a span."""
+    name, *others = dim.names
+    if others or not name.span:
+        return None
+    least, _, most = name.span
+    if all(monomial in ((), (name,)) for monomial, _ in dim.terms):
+        return np.asarray(evaluate_dim(dim, {name.text: np.array([least, most])}))
+    if most - least > _MOST_TRIED or max(abs(factor) for _, factor in dim.terms) >= 2**31:
+        return None
+    return np.asarray(evaluate_dim(dim, {name.text: np.arange(least, most + 1)}))
+
+
+def evaluate_dim(dim: Dim, sizes: Mapping[str, Any]) -> Any:
+    """As `substitute`, but faster, where every name has an integer or an array of them."""
+    if isinstance(dim, int):
+        return dim
+    total = 0
+    for monomial, value in dim.terms:
+        for atom in monomial:
+            value = value * _evaluate_atom(atom, sizes)
+        total = total + value
+    return total
+
+
+def atoms_in(dims: Iterable[Dim]) -> Iterator[Atom]:
+    """Those inside other atoms too."""
+    for dim in dims:
+        for atom in (atom for monomial, _ in _terms(dim) for atom in monomial):
+            yield atom
+            if isinstance(atom, Quotient):
+                yield from atoms_in([atom.numerator, atom.denominator])
+            elif not isinstance(atom, Name):
+                yield from atoms_in([atom.operand])
+
+
+def _evaluate_atom(atom: Atom, sizes: Mapping[str, Any]) -> Any:
+    match atom:
+        case Name(text):
+            return sizes[text]
+        case Quotient(numerator, denominator):
+            divisor = evaluate_dim(denominator, sizes)
+            return evaluate_dim(numerator, sizes) // (divisor + (divisor == 0))
+        case PositivePart(operand):
+            value = evaluate_dim(operand, sizes)
+            return value * (value > 0)
+        case Scaled(operand, factor):
+            return (type(factor)(evaluate_dim(operand, sizes)) * factor).astype(np.int64)
+
+
+def _has_positive_terms(dim: Dim) -> bool:
     for monomial, factor in _terms(dim):
         if monomial and (factor < 0 or not all(map(_is_unsigned, monomial))):
             return False
@@ -312,7 +381,7 @@ def _positive_part(dim: Dim) -> Dim:
 
 def _floor_divide(numerator: Dim, denominator: Dim) -> Dim:
     if isinstance(denominator, Symbolic):
-        exact = _exact_quotient(numerator, denominator)
+        exact = exact_quotient(numerator, denominator)
         return dim_of(Quotient(numerator, denominator)) if exact is None else exact
     denominator = int(denominator)
     if denominator < 0:
@@ -334,7 +403,7 @@ def _floor_divide(numerator: Dim, denominator: Dim) -> Dim:
     return whole + dim_of(Quotient(rest, denominator))
 
 
-def _exact_quotient(numerator: Dim, denominator: Symbolic) -> Dim | None:
+def exact_quotient(numerator: Dim, denominator: Symbolic) -> Dim | None:
     """Polynomial long division, or None if it leaves a remainder."""
     leading, leading_factor = denominator.terms[0]
     quotient: Dim = 0

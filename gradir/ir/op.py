@@ -87,6 +87,11 @@ class Op:
         return tuple(part for part in self._open_parts() if not isinstance(part, Symbolic))
 
     @property
+    def dims(self) -> tuple[Symbolic, ...]:
+        """The formulas among the attributes."""
+        return tuple(part for part in self._open_parts() if isinstance(part, Symbolic))
+
+    @property
     def size_names(self) -> set[Name]:
         """The named sizes that the attributes mention."""
         names: set[Name] = set()

@@ -11,7 +11,9 @@ from functools import cached_property, reduce
 from operator import and_
 from typing import TypeAlias
 
+from gradir.ir.dims import Dim, Shape, Symbolic
 from gradir.ir.indices import Computed, Index, IndexLike, Indices
+from gradir.ir.spans import is_at_most, is_less
 from gradir.ir.types import BOOL, INT64, DType
 
 
@@ -31,13 +33,15 @@ class Scalar:
         return self if dtype == self.dtype else Convert(dtype, (self,))
 
     def like(self, value: ScalarLike) -> Scalar:
-        """`value` itself, or a literal of this one's type."""
+        """`value` itself, or a literal or a size of this one's type."""
+        if isinstance(value, Symbolic):
+            return index_value(Index(value)).astype(self.dtype)
         return value if isinstance(value, Scalar) else literal(value, self.dtype)
 
     def equals(self, other: ScalarLike) -> Scalar:
         return Binary(BOOL, (self, self.like(other)), "==")
 
-    def as_index(self, size: int) -> Index:
+    def as_index(self, size: Dim) -> Index:
         """This integer as a position along an axis, counted from the end if it is negative."""
         return Index.of(Computed(select(self < 0, self + size, self), size))
 
@@ -93,7 +97,7 @@ class Scalar:
         return literal(not self.value, BOOL) if isinstance(self, Literal) else self ^ True
 
 
-ScalarLike: TypeAlias = Scalar | float
+ScalarLike: TypeAlias = Scalar | float | Symbolic
 
 
 @dataclass(frozen=True, eq=False)
@@ -149,7 +153,7 @@ class Operand:
     """A tensor as an op's `element` sees it: its elements can be asked for by index."""
 
     dtype: DType
-    shape: tuple[int, ...]
+    shape: Shape
     read: Callable[[Indices], Scalar]
 
     def __getitem__(self, indices: Iterable[IndexLike]) -> Scalar:
@@ -172,7 +176,9 @@ def literal(value: float, dtype: DType) -> Scalar:
 
 
 def index_value(index: Index) -> Scalar:
-    return IndexValue(INT64, (), index) if index.terms else literal(index.constant, INT64)
+    if index.terms or isinstance(index.constant, Symbolic):
+        return IndexValue(INT64, (), index)
+    return literal(index.constant, INT64)
 
 
 def select(condition: Scalar, a: Scalar, b: ScalarLike) -> Scalar:
@@ -205,12 +211,12 @@ def lesser_of(a: Scalar, b: ScalarLike) -> Scalar:
 
 
 def not_negative(index: Index) -> Scalar:
-    if index.low >= 0 or index.high < 0:
-        return literal(index.low >= 0, BOOL)
+    if (always := is_at_most(0, index.low)) or is_less(index.high, 0):
+        return literal(always, BOOL)
     return NotNegative(BOOL, (), index // index.vector_step())
 
 
-def within(index: Index, size: int) -> Scalar:
+def within(index: Index, size: Dim) -> Scalar:
     """Whether `index` is in [0, size)."""
     return all_of([not_negative(index), not_negative(size - 1 - index)])
 

@@ -6,7 +6,7 @@ import json
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from onnx import ModelProto, helper
+from onnx import ModelProto, TensorProto, helper
 
 from gradir.ir import (
     BFLOAT16,
@@ -42,6 +42,8 @@ class Export:
     """The outputs that hold the conditions of the graph's checks, if those were asked for."""
     weights: Mapping[str, Array]
     """The values of the inputs that stand for constants, and for state that does not change."""
+    size_table: str | None
+    """The input that takes the sizes which a dynamic plan's kernels need."""
 
 
 def export(
@@ -87,6 +89,9 @@ def export(
     writer.write(graph.nodes, preferred)
     for name, tensor in outputs.items():
         writer.add_output(name, tensor)
+    if names.size_table:
+        table = helper.make_tensor_value_info(names.size_table, TensorProto.INT64, [None])
+        model.graph.input.append(table)
     model.opset_import.extend(helper.make_opsetid(*entry) for entry in names.opsets.items())
 
     sources = {}
@@ -95,7 +100,7 @@ def export(
         sources[proto.name] = node
     if not for_session:
         _describe(model, graph, target, writer.sources)
-    return Export(model, graph, sources, list(checks), weights)
+    return Export(model, graph, sources, list(checks), weights, names.size_table)
 
 
 def has_next_state(graph: Graph) -> bool:

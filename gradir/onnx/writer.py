@@ -25,6 +25,8 @@ class Names:
         self.tensor = stubs.tensor if stubs else numpy_helper.from_array
         self._reserved = set(reserved)
         self._numbers = itertools.count()
+        self.size_table: str | None = None
+        """The input that holds the sizes of a dynamic plan, once a kernel needs it."""
         self.opsets: dict[str, int] = {}
         """The versions of the domains that opaque ops and the bridge use."""
 
@@ -38,7 +40,9 @@ class BridgeEntry(Protocol):
     """Compiled code that a session calls for one node."""
 
     address: int
-    scratch_bytes: int
+    scratch_bytes: Dim
+    table: Any
+    """The sizes that it needs, in a dynamic plan."""
 
 
 class GraphWriter:
@@ -157,6 +161,9 @@ class GraphWriter:
 
     def _call_bridge(self, entry: BridgeEntry, operands: list[str], count: int) -> tuple[str, ...]:
         total = count + bool(entry.scratch_bytes)
+        if entry.table:
+            self.names.size_table = self.names.size_table or self.names.fresh()
+            operands = [*operands, self.names.size_table]
         values = self.multi_node("Kernel", total, *operands, entry=entry.address)
         domain = self.proto.node[-1].domain = conventions.RESERVED_DOMAIN_PREFIX + self.target.kind
         self.names.opsets[domain] = 1

@@ -18,6 +18,7 @@ from gradir.ir import (
     DType,
     DTypeError,
     Emitter,
+    Index,
     Indices,
     Input,
     Op,
@@ -43,6 +44,7 @@ from gradir.ir.types import as_dtype, is_float, is_numeric
 class DimValue(Op):
     """A size as a scalar."""
 
+    traits = Trait.CHEAP
     dim: Dim
     dtype: DType
 
@@ -51,6 +53,12 @@ class DimValue(Op):
 
     def evaluate(self) -> Array:
         return np.array(int(self.dim))
+
+    def element(self, index: Indices) -> Scalar:
+        return index_value(Index(self.dim))
+
+    def is_fusible(self, *operands: TensorType) -> bool:
+        return True
 
     def to_onnx(self, emit: Emitter) -> str:
         value = emit.node("Squeeze", emit.sizes([self.dim]))

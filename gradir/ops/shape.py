@@ -31,8 +31,8 @@ from gradir.ir import (
     register_batching,
     register_gradient,
 )
-from gradir.ir.dims import is_negative, static_shape
-from gradir.ir.indices import ravel, unravel
+from gradir.ir.dims import is_negative
+from gradir.ir.indices import Index, ravel, unravel
 from gradir.ir.types import normalize_axes
 from gradir.ops.creation import as_tensor, constant
 
@@ -57,7 +57,7 @@ class Reshape(Op):
         return x.reshape(self.shape)
 
     def element(self, index: Indices, x: Operand) -> Scalar:
-        return x[unravel(ravel(index, static_shape(self.shape)), x.shape)]
+        return x[unravel(ravel(index, self.shape), x.shape)]
 
     def to_onnx(self, emit: Emitter, x: str) -> str:
         shape = self.shape
@@ -132,7 +132,7 @@ class Broadcast(Op):
         return np.broadcast_to(x, [int(dim) for dim in self.shape])
 
     def element(self, index: Indices, x: Operand) -> Scalar:
-        return x.broadcast(index)
+        return x[map(Index.confined, index, x.shape)] if self.uncertain else x.broadcast(index)
 
     def to_onnx(self, emit: Emitter, x: str) -> str:
         pairs = zip(emit.type_of(x).shape, self.shape, strict=True)

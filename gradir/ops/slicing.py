@@ -69,7 +69,7 @@ class Slice(Op):
 
     def element(self, index: Indices, x: Operand) -> Scalar:
         axes = zip(index, self.starts, self.steps, strict=True)
-        return x[(i * step + int(start) for i, start, step in axes)]
+        return x[(i * step + start for i, start, step in axes)]
 
     def to_onnx(self, emit: Emitter, x: str) -> str:
         shape = emit.type_of(x).shape
@@ -113,7 +113,7 @@ class Pad(Op):
         return padded[tuple(slice(before, size - after) for (before, after), size in cuts)]
 
     def element(self, index: Indices, x: Operand) -> Scalar:
-        return x.padded(i - int(before) for i, (before, _) in zip(index, self.pads, strict=True))
+        return x.padded(i - before for i, (before, _) in zip(index, self.pads, strict=True))
 
     def to_onnx(self, emit: Emitter, x: str) -> str:
         # Growing comes first, because a crop may reach into the padding of the other side.

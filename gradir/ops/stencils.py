@@ -57,7 +57,7 @@ class Stencil(Composite):
         window = self.window
         for tap in np.ndindex(*window.kernel):
             axes = zip(index, tap, window.strides, window.dilations, window.pads, strict=True)
-            yield tuple(i * s + (t * d - int(before)) for i, t, s, d, (before, _) in axes)
+            yield tuple(i * s + (t * d - before) for i, t, s, d, (before, _) in axes)
 
     def _slices(self, x: Tensor) -> list[Tensor]:
         """For each tap, the cells that it meets, with zeros for the padding."""
@@ -171,7 +171,7 @@ class WindowScatter(Stencil):
         """Each window that may cover a cell, with the tap there: one out of range if none is."""
         window, count = self.window, self._overlaps[axis]
         stride, rate = window.strides[axis], window.dilations[axis]
-        padded = cell + int(window.pads[axis][0])
+        padded = cell + window.pads[axis][0]
         if rate == 1:
             last, phase = divmod(padded, stride)
             return [(last - n, phase + n * stride) for n in range(count)]

@@ -16,7 +16,7 @@ from gradir.passes.fusion.inlining import Inlining, byte_size
 from gradir.passes.fusion.nests import Fused, Nest
 from gradir.passes.fusion.rules import FusionRules, Kind
 from gradir.passes.lowering.bounds import indexed_size
-from gradir.passes.lowering.support import has_fixed_shapes, is_fusible
+from gradir.passes.lowering.support import has_known_shapes, is_fusible
 from gradir.passes.report import note, note_fallback
 
 _MOST_PACKED_NESTS, _MOST_PACKED_TENSORS = 32, 200
@@ -52,7 +52,7 @@ def _prepared(node: Node, operands: Sequence[Tensor], rules: FusionRules) -> Seq
 
 def _kind(node: Node, rules: FusionRules, is_in_body: bool) -> Kind:
     op = node.op
-    if not has_fixed_shapes(node):
+    if not has_known_shapes(node):
         reason = "it is empty, or its size depends on data"
     elif is_in_body and indexed_size(node):
         reason = "within a branch or a loop, only onnxruntime can check its indices"

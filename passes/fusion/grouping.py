@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from gradir.ir import Graph, Node, Tensor, Trait
+from gradir.ir import Dim, Graph, Node, Tensor, Trait, product
+from gradir.ir.spans import common_divisor, estimate
 from gradir.passes.fusion.inlining import Inlining, Recipe, byte_size
 from gradir.passes.fusion.nests import Domain, Level
 from gradir.passes.fusion.rules import FusionRules, Kind
@@ -29,12 +29,12 @@ _NEIGHBOURS = 3
 class Group:
     """A nest in the making. Its columns and groups stay open until a member needs a value."""
 
-    size: int
+    size: Dim
     time: Time
     anchor: Kind | None = None
-    columns: int | None = None
-    groups: int | None = None
-    run: int = 0
+    columns: Dim | None = None
+    groups: Dim | None = None
+    run: Dim = 0
     cost: int = 0
     members: dict[Tensor, Level] = field(default_factory=dict)
     sources: dict[Tensor, None] = field(default_factory=dict)
@@ -51,7 +51,7 @@ class Group:
         return members <= _MOST_MEMBERS and self.cost + other.cost <= _MOST_COST
 
     @property
-    def domain(self) -> Domain:
+    def domain(self) -> Domain[Dim]:
         columns, groups = self.columns or self.run, self.groups or 1
         return Domain(groups, self.size // columns // groups, columns)
 
@@ -107,7 +107,7 @@ class Grouping:
                     return self._add(group, y, level)
         group = Group(_domain_size(y), self._start(y, recipe, position))
         if kind in (Kind.ANCHOR, Kind.CLOSED_ANCHOR):
-            group.anchor, group.columns, group.groups = kind, int(y.shape[-1]), 1
+            group.anchor, group.columns, group.groups = kind, y.shape[-1], 1
         return self._add(group, y, _own_level(y, group) or Level.TOTAL)
 
     def _producers(self, recipe: Recipe) -> list[Group]:
@@ -190,7 +190,7 @@ class Grouping:
             group.columns = reduced if level is Level.ROW else inner
             group.groups = group.groups if level is Level.ROW else outer
         if _domain_size(y) == group.size:
-            group.run = math.gcd(group.run, recipe.run)
+            group.run = common_divisor(group.run, recipe.run)
         outside = [x for x in recipe.sources if x not in group.members]
         self._mark_read(outside)
         for source in outside:
@@ -210,8 +210,8 @@ def _latest_first(groups: Iterable[Group]) -> list[Group]:
     return sorted(dict.fromkeys(groups), key=lambda group: group.time, reverse=True)
 
 
-def _domain_size(y: Tensor) -> int:
-    return int((y.inputs[0] if Trait.REDUCES in y.op.traits else y).size)
+def _domain_size(y: Tensor) -> Dim:
+    return (y.inputs[0] if Trait.REDUCES in y.op.traits else y).size
 
 
 def _own_level(y: Tensor, group: Group) -> Level | None:
@@ -219,17 +219,17 @@ def _own_level(y: Tensor, group: Group) -> Level | None:
     if Trait.REDUCES not in y.op.traits:
         return Level.ELEMENT
     outer, reduced, inner = _reduction_sizes(y)
-    if inner > 1:
+    if inner != 1:
         fits = group.columns in (None, inner) and group.groups in (None, outer)
         return Level.COLUMN if fits else None
     if group.columns in (None, reduced) and not group.anchor:
-        return Level.ROW if outer > 1 or reduced <= _LONGEST_LONE_ROW else Level.TOTAL
+        return Level.ROW if outer != 1 or estimate(reduced) <= _LONGEST_LONE_ROW else Level.TOTAL
     return Level.TOTAL if outer == 1 else None
 
 
-def _reduction_sizes(y: Tensor) -> tuple[int, int, int]:
+def _reduction_sizes(y: Tensor) -> tuple[Dim, Dim, Dim]:
     """The number of elements before, along and after the reduced axes, which are adjacent."""
-    sizes = [(int(old), int(new)) for old, new in zip(y.inputs[0].shape, y.shape, strict=True)]
+    sizes = list(zip(y.inputs[0].shape, y.shape, strict=True))
     first = next((axis for axis, (old, new) in enumerate(sizes) if old != new), len(sizes))
-    outer, inner = (math.prod(new for _, new in part) for part in (sizes[:first], sizes[first:]))
-    return outer, int(y.inputs[0].size) // int(y.size), inner
+    outer, inner = (product(new for _, new in part) for part in (sizes[:first], sizes[first:]))
+    return outer, product(old for old, new in sizes if old != new), inner

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 from itertools import accumulate, groupby
 from operator import itemgetter
 from typing import TypeAlias
 
-from gradir.ir import FLOAT32, Constant, Graph, Node, Tensor, Trait
+from gradir.ir import FLOAT32, Constant, Dim, Graph, Node, Tensor, Trait, product
+from gradir.ir.spans import common_divisor, estimate
 from gradir.ops.elementwise import Cast
 from gradir.ops.kernel import Materialize
 from gradir.ops.shape import Broadcast
 from gradir.passes.fusion.rules import Kind
 
-Access: TypeAlias = int | None
+Access: TypeAlias = Dim | None
 """How a source is read: element i reads element i // access. None stands for any other way."""
 
 _MOST_INLINED, _MOST_RECOMPUTED = 96, 28
@@ -36,7 +37,7 @@ class Recipe:
     depth: int = 0
     """The longest chain of ops behind one element."""
     is_cheap: bool = True
-    run: int = 0
+    run: Dim = 0
     """The length of the aligned runs of elements along which every source has a constant stride."""
     not_before: int = -1
     """The position of the last fence behind it."""
@@ -116,7 +117,7 @@ class Inlining:
         is_reduction = self._kinds[node] is Kind.REDUCTION
         recipe = Recipe(
             is_cheap=Trait.CHEAP in op.traits,
-            run=int((node.inputs[0] if is_reduction else y).size),
+            run=(node.inputs[0] if is_reduction else y).size,
             not_before=self._position[node] if Trait.ORDERS in op.traits else -1,
         )
         for x in dict.fromkeys(node.inputs):
@@ -129,7 +130,7 @@ class Inlining:
             recipe.cost += inner.cost * op.reads
             recipe.depth = max(recipe.depth, inner.depth + 1)
             recipe.is_cheap &= inner.is_cheap
-            recipe.run = math.gcd(recipe.run, run, inner.run if access == 1 else 0)
+            recipe.run = reduce(common_divisor, [recipe.run, run, inner.run if access == 1 else 0])
             recipe.not_before = max(recipe.not_before, inner.not_before)
             if access == 1 and len(self._readers[x]) == 1 and x not in self._results:
                 recipe.private += inner.private
@@ -148,7 +149,7 @@ class Inlining:
     def _is_stored(self, y: Tensor, recipe: Recipe) -> bool:
         if self._is_view(y.node):  # its operand has been judged by the same readers
             return False
-        readers, size = self._readers[y], int(y.size)
+        readers, size = self._readers[y], estimate(y.size)
         kinds = {self._kinds[node] for node in readers}
         if y in self._results or Kind.EXTERNAL in kinds or isinstance(y.op, Materialize):
             return True
@@ -159,7 +160,7 @@ class Inlining:
             return False
         if any(
             self._kinds[node] is Kind.POINTWISE
-            and int(node.outputs[0].size) * node.op.reads >= 2 * size
+            and estimate(node.outputs[0].size) * node.op.reads >= 2 * size
             for node in readers
         ):
             return True
@@ -170,7 +171,9 @@ class Inlining:
             return True
         if any(x.dtype.itemsize >= y.dtype.itemsize for x in recipe.private):
             return True  # it takes the place of a tensor that would be stored otherwise
-        read = sum(min(int(x.size), size) for x in recipe.sources if int(x.size) * _SMALL > size)
+        read = sum(
+            min(estimate(x.size), size) for x in recipe.sources if estimate(x.size) * _SMALL > size
+        )
         return read > size * (2 if ends <= 2 else 1)
 
     def _keeps_more_alive(self, y: Tensor, recipe: Recipe) -> bool:
@@ -183,7 +186,7 @@ class Inlining:
 
 
 def byte_size(tensor: Tensor) -> int:
-    return int(tensor.size) * tensor.dtype.itemsize
+    return estimate(tensor.size) * tensor.dtype.itemsize
 
 
 def _widens_half(y: Tensor) -> bool:
@@ -200,17 +203,20 @@ def _ends_long_chain(y: Tensor) -> bool:
     return Trait.MOVES_DATA in y.op.traits
 
 
-def _access(node: Node, x: Tensor) -> tuple[Access, int]:
+def _access(node: Node, x: Tensor) -> tuple[Access, Dim]:
     """How `node` reads `x`, and the run of its result along which that has a constant stride."""
     y = node.outputs[0]
-    size = int(y.size)
+    size = y.size
     if Trait.VIEW in node.op.traits:
         return 1, size
     shape = (1,) * (y.ndim - x.ndim) + x.shape
-    if Trait.ELEMENTWISE not in node.op.traits and not isinstance(node.op, Broadcast):
-        return None, next((int(n) for n in reversed(y.shape) if n != 1), 1)
-    axes = [(own == n, int(n)) for n, own in zip(y.shape, shape, strict=True) if n != 1]
-    blocks = [(read, math.prod(n for _, n in run)) for read, run in groupby(axes, itemgetter(0))]
+    is_certain = isinstance(node.op, Broadcast) and all(
+        own in (1, n) for n, own in zip(y.shape, shape, strict=True)
+    )
+    if Trait.ELEMENTWISE not in node.op.traits and not is_certain:
+        return None, next((n for n in reversed(y.shape) if n != 1), 1)
+    axes = [(own == n, n) for n, own in zip(y.shape, shape, strict=True) if n != 1]
+    blocks = [(read, product(n for _, n in run)) for read, run in groupby(axes, itemgetter(0))]
     match blocks:
         case [] | [(True, _)]:
             return 1, size

@@ -7,23 +7,25 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
-from gradir.ir import Composite, Graph, Input, Tensor, TensorType, Trait, upstream
+from gradir.ir import Composite, Dim, Graph, Input, Tensor, TensorType, Trait, upstream
 from gradir.ops.bodies import inline
 from gradir.ops.kernel import Kernel
 
+Size = TypeVar("Size", int, Dim)
 
-class Domain(NamedTuple):
+
+class Domain(NamedTuple, Generic[Size]):
     """The elements that a nest visits, in row-major order. Vectors run along the columns."""
 
-    groups: int
-    rows: int
+    groups: Size
+    rows: Size
     """In each group."""
-    columns: int
+    columns: Size
 
     @property
-    def size(self) -> int:
+    def size(self) -> Size:
         return self.groups * self.rows * self.columns
 
 
@@ -51,7 +53,7 @@ class Nest:
     body: Graph
     operands: tuple[int, ...]
     """For each input of the body, its place among the operands of the `Fused` op."""
-    domain: Domain
+    domain: Domain[Dim]
     levels: tuple[Level, ...]
     """Of each member."""
     stored: tuple[int, ...]

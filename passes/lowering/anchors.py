@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from gradir.ir import FLOAT32, Node
+from gradir.ir import FLOAT32, Node, product
+from gradir.ir.spans import estimate
 from gradir.ops.gather import ScatterAdd
 from gradir.ops.products import MatMul
 from gradir.passes.fusion.rules import FusionRules, Kind
@@ -22,8 +23,8 @@ def _anchor(node: Node) -> Kind | None:
             note_fallback(node.op.kind, f"it is in {y.dtype}")
         case MatMul():
             b = node.inputs[1]
-            rows = int(y.size) // int(y.shape[-1]) if b.ndim == 2 else int(y.shape[-2])
-            return None if rows < _FEW_ROWS and int(b.size) > _LARGE_MATRIX else Kind.ANCHOR
+            rows = estimate(product(y.shape[:-1]) if b.ndim == 2 else y.shape[-2])
+            return None if rows < _FEW_ROWS and estimate(b.size) > _LARGE_MATRIX else Kind.ANCHOR
         case ScatterAdd():
             return Kind.CLOSED_ANCHOR
     return None

@@ -12,6 +12,9 @@ from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
+from gradir.ir import Dim
+from gradir.ir.spans import estimate
+
 LANES = 8
 _NEAR_BYTES, _SHARED_BYTES = 400 << 10, 6 << 20
 """What a core's own cache holds, and what it may expect of the shared one."""
@@ -36,11 +39,11 @@ class Product:
     The operands are transformed into the positions, and the result is restored from them.
     """
 
-    batch: int
+    batch: Dim
     positions: int
-    rows: int
-    depth: int
-    columns: int
+    rows: Dim
+    depth: Dim
+    columns: Dim
     left_cycles: float
     right_cycles: float
     result_cycles: float
@@ -69,18 +72,37 @@ class Blocking(NamedTuple):
     """A shared operand is transformed once, by an earlier stage, and not by each task."""
 
 
+class _Totals(NamedTuple):
+    """The sizes by which a product's costs are judged."""
+
+    batch: int
+    rows: int
+    depth: int
+    columns: int
+
+
 @lru_cache(maxsize=4096)
 def best_blocking(problem: Product) -> Blocking:
-    rows = _block_sizes(
-        problem.rows, (12, 24, 48, 96, 128, 256), 16 if problem.left_is_transposed else 6
+    row_step = 16 if problem.left_is_transposed else 6
+    totals = _Totals(
+        estimate(problem.batch),
+        _typical(problem.rows, row_step),
+        _typical(problem.depth, 16),
+        _typical(problem.columns, 16),
     )
-    depths = _block_sizes(problem.depth, (32, 64, 128, 256), 16)
-    columns = _block_sizes(problem.columns, (16, 32, 64, 128, 256, 512), 16)
+    rows = _block_sizes(totals.rows, (12, 24, 48, 96, 128, 256), row_step)
+    depths = _block_sizes(totals.depth, (32, 64, 128, 256), 16)
+    columns = _block_sizes(totals.columns, (16, 32, 64, 128, 256, 512), 16)
     return min(
         blocking
         for sizes in product(rows, depths, columns)
-        for blocking in _blockings(problem, *sizes)
+        for blocking in _blockings(problem, totals, *sizes)
     )
+
+
+def _typical(total: Dim, step: int) -> int:
+    """A size that varies is rounded up, so that its blocks are whole steps whatever it is."""
+    return total if isinstance(total, int) else _blocks(estimate(total), step) * step
 
 
 def _block_sizes(total: int, limits: tuple[int, ...], step: int) -> set[int]:
@@ -89,12 +111,11 @@ def _block_sizes(total: int, limits: tuple[int, ...], step: int) -> set[int]:
     return {min(_blocks(_blocks(total, count), step) * step, total) for count in counts}
 
 
-def _blockings(problem: Product, rows: int, depth: int, columns: int) -> Iterator[Blocking]:
-    p = problem
-    row_blocks, column_blocks = _blocks(p.rows, rows), _blocks(p.columns, columns)
-    depth_blocks, blocks = _blocks(p.depth, depth), p.batch * row_blocks * column_blocks
-    left, right = p.batch * p.rows * p.depth, p.batch * p.depth * p.columns
-    result = p.batch * p.rows * _blocks(p.columns, LANES) * LANES
+def _blockings(p: Product, n: _Totals, rows: int, depth: int, columns: int) -> Iterator[Blocking]:
+    row_blocks, column_blocks = _blocks(n.rows, rows), _blocks(n.columns, columns)
+    depth_blocks, blocks = _blocks(n.depth, depth), n.batch * row_blocks * column_blocks
+    left, right = n.batch * n.rows * n.depth, n.batch * n.depth * n.columns
+    result = n.batch * n.rows * _blocks(n.columns, LANES) * LANES
     width = 4 * p.positions
     nearby = _byte_cycles(width * (rows * depth + depth * columns + rows * columns))
 
@@ -104,8 +125,8 @@ def _blockings(problem: Product, rows: int, depth: int, columns: int) -> Iterato
         shared = _STAGE + making + (3 + uses) * size * width * _byte_cycles(size * width)
         return min(private, shared), shared < private
 
-    left_run = _run(rows, p.rows) if p.left_is_transposed else _run(depth, p.depth)
-    run = _run(columns, p.columns)
+    left_run = _run(rows, n.rows) if p.left_is_transposed else _run(depth, n.depth)
+    run = _run(columns, n.columns)
     left_cost, shares_left = operand(left, p.left_cycles, p.left_bytes, left_run, column_blocks)
     if not p.packs_left:
         left_cost, shares_left = (
@@ -114,7 +135,7 @@ def _blockings(problem: Product, rows: int, depth: int, columns: int) -> Iterato
         )
     right_cost, shares_right = operand(right, p.right_cycles, p.right_bytes, run, row_blocks)
     narrowness = (1.5 if columns <= LANES else 1) * max(4 / rows, 1)
-    steps = p.depth + depth_blocks * _START_DEPTH
+    steps = n.depth + depth_blocks * _START_DEPTH
     multiplying = result * p.positions * steps / (2 * LANES) * narrowness
     common = left_cost + right_cost + multiplying + 2 * depth_blocks * result * width * nearby
     common += 2 * result * p.result_bytes * _tensor_cycles(result * p.result_bytes, run)
@@ -125,7 +146,7 @@ def _blockings(problem: Product, rows: int, depth: int, columns: int) -> Iterato
         summing = _STAGE + 3 * partial * _tensor_cycles(partial, _ENDLESS) if parts > 1 else 0
         tasks = blocks * parts
         total = common + parts * restoring + summing + tasks * _TASK
-        idling = sum(weight * _blocks(tasks, n) * n / tasks for n, weight in _CORES.items())
+        idling = sum(weight * _blocks(tasks, k) * k / tasks for k, weight in _CORES.items())
         cycles = total * idling + _STAGE * (tasks > 1)
         yield Blocking(cycles, rows, depth, columns, parts, shares_left, shares_right)
 

@@ -9,14 +9,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from gradir import ops
-from gradir.ir import Check, Constant, Graph, Node, Tensor, Trait, derived_from, transform
+from gradir.ir import Check, Constant, Dim, Graph, Node, Tensor, Trait, derived_from, transform
+from gradir.ir.spans import is_at_most, is_less
 from gradir.ops.creation import scalar_value
 from gradir.ops.elementwise import And, Less, LessOrEqual, Where
 from gradir.ops.gather import ScatterAdd, Take, TakeAlongAxis
 from gradir.ops.scatter import ScatterMax
 from gradir.ops.shape import Broadcast
 from gradir.ops.slicing import replace_at
-from gradir.passes.lowering.support import has_fixed_shapes
+from gradir.passes.lowering.support import has_known_shapes
 
 
 def check_indices(graph: Graph) -> Graph:
@@ -32,7 +33,7 @@ def check_indices(graph: Graph) -> Graph:
     return transform(graph.replace(checks=[*graph.checks, *checks.values()]), _scatter_one)
 
 
-def bounds_check(size: int) -> Check:
+def bounds_check(size: Dim) -> Check:
     cause = f"an index is out of bounds for an axis of size {size}"
     return Check(f"the graph cannot run on these inputs: {cause}")
 
@@ -40,7 +41,7 @@ def bounds_check(size: int) -> Check:
 def _scatter_one(node: Node, operands: Sequence[Tensor]) -> Sequence[Tensor] | None:
     """A checked scatter of one update, as in cross-entropy's gradient, is a selection."""
     match node.op, operands:
-        case ScatterAdd(axis, int(size)), [updates, indices] if (
+        case ScatterAdd(axis, size), [updates, indices] if (
             indexed_size(node) and updates.shape[axis] == 1
         ):
             positions = ops.arange(size).reshape(replace_at([1] * updates.ndim, axis, size))
@@ -49,12 +50,12 @@ def _scatter_one(node: Node, operands: Sequence[Tensor]) -> Sequence[Tensor] | N
     return None
 
 
-def indexed_size(node: Node) -> int | None:
+def indexed_size(node: Node) -> Dim | None:
     """The size of the axis, if the node's second operand holds positions along one."""
     match node.op:
-        case Take(axis) | TakeAlongAxis(axis) | ScatterMax(axis) if has_fixed_shapes(node):
-            return int(node.inputs[0].shape[axis])
-        case ScatterAdd(_, int(size)) if has_fixed_shapes(node):
+        case Take(axis) | TakeAlongAxis(axis) | ScatterMax(axis) if has_known_shapes(node):
+            return node.inputs[0].shape[axis]
+        case ScatterAdd(_, size) if has_known_shapes(node):
             return size
     return None
 
@@ -65,10 +66,10 @@ def _original(indices: Tensor) -> Tensor:
     return indices
 
 
-def _is_in_range(indices: Tensor, size: int) -> bool:
+def _is_in_range(indices: Tensor, size: Dim) -> bool:
     match indices:
         case Tensor(Constant(value)):
-            return bool(value.min() >= -size and value.max() < size)
+            return is_at_most(-size, int(value.min())) and is_less(int(value.max()), size)
         case Tensor(  # as the lookups and losses of `nn` guard theirs
             Where(),
             [Tensor(And(), [Tensor(LessOrEqual(), [low, a]), Tensor(Less(), [b, end])]), c, other],

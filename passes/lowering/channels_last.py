@@ -13,14 +13,16 @@ from gradir import ops
 from gradir.ir import (
     Array,
     Composite,
+    Dim,
     Indices,
     Operand,
     Scalar,
+    Shape,
     Tensor,
     TensorType,
     Trait,
+    product,
 )
-from gradir.ir.dims import static_shape
 from gradir.ops.shape import inverse_order, pick
 from gradir.ops.slicing import Slice
 from gradir.ops.window import Window
@@ -54,8 +56,8 @@ class ChannelsLast(Composite):
         first, second = (part for part in _OPERAND_ORDER if part is not self.result)
         return first, second
 
-    def shape(self, part: Part) -> tuple[int, ...]:
-        return static_shape(pick(self.geometry.shape(part), axis_order(part, self.geometry)))
+    def shape(self, part: Part) -> Shape:
+        return pick(self.geometry.shape(part), axis_order(part, self.geometry))
 
     def infer(self, a: TensorType, b: TensorType) -> TensorType:
         return a.with_shape(self.shape(self.result))
@@ -103,7 +105,7 @@ class Tiled(ChannelsLast):
     @cached_property
     def product(self) -> Product:
         geometry, groups = self.geometry, self.geometry.groups
-        tiles = int(geometry.batch) * math.prod(axis.tiles for axis in self.axes)
+        tiles = geometry.batch * product(axis.tiles for axis in self.axes)
         channels, filters = int(geometry.channels) // groups, int(geometry.filters) // groups
         reads, taps, writes = zip(*(axis.algorithm for axis in self.axes), strict=True)
         windows, outputs = _transform_cycles(reads), _transform_cycles([m.T for m in writes])
@@ -111,7 +113,7 @@ class Tiled(ChannelsLast):
         windows += _CELL * math.prod(m.shape[1] for m in reads) * LANES / min(channels, 64)
         pixels = 4 * math.prod(axis.steps for axis in self.axes)
         filter_bytes = 4 * math.prod(geometry.window.kernel)
-        sizes = {
+        sizes: tuple[Dim, Dim, Dim] = {
             Part.OUTPUT: (tiles, channels, filters),
             Part.INPUT: (tiles, filters, channels),
             Part.FILTER: (channels, tiles, filters),

@@ -125,7 +125,7 @@ def _nest(
     return Nest(
         body_graph([*inputs, succeeded], members),
         operands,
-        Domain(1, 1, int(members[0].size)),
+        Domain(1, 1, members[0].size),
         (Level.ELEMENT,) * len(members),
         stored=(),
         has_anchor=False,

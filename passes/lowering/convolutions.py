@@ -14,6 +14,7 @@ from gradir.ir import (
     Tensor,
     transform,
 )
+from gradir.ir.dims import names_in
 from gradir.ops.convolution import Convolution
 from gradir.ops.kernel import Materialize
 from gradir.ops.shape import Transpose, inverse_order
@@ -25,7 +26,7 @@ from gradir.passes.fusion import fuse
 from gradir.passes.lowering.anchors import CPU_FUSION
 from gradir.passes.lowering.channels_last import ChannelsLast, Depthwise, axis_order
 from gradir.passes.lowering.dense_forms import MOST_POSITIONS, DenseForm, as_product, dense_forms
-from gradir.passes.lowering.support import has_fixed_shapes
+from gradir.passes.lowering.support import has_known_shapes
 from gradir.passes.pipeline import Options
 from gradir.passes.report import note, note_fallback
 
@@ -62,8 +63,10 @@ def _obstacle(node: Node) -> str | None:
     """Why onnxruntime's own kernel runs this op of the trio, or None."""
     geometry, result = Geometry.of(node), list(parts_of(node))[-1]
     window = geometry.window
-    if not has_fixed_shapes(node):
+    if not has_known_shapes(node):
         return "it is empty, or its size depends on data"
+    if names_in([geometry.channels, geometry.filters, *(before for before, _ in window.pads)]):
+        return "its channels or its padding vary"
     if node.outputs[0].dtype == FLOAT64:
         return "it is in float64"
     if (

@@ -11,8 +11,9 @@ from operator import add
 from typing import NamedTuple, TypeAlias
 
 from gradir import ops
-from gradir.ir import Tensor
-from gradir.ir.dims import static_shape
+from gradir.ir import Dim, Tensor, product
+from gradir.ir.dims import names_in, static_shape
+from gradir.ir.spans import estimate
 from gradir.ops.kernel import Materialize
 from gradir.ops.products import MatMul
 from gradir.ops.slicing import pad_or_crop
@@ -46,11 +47,12 @@ def dense_forms(geometry: Geometry, result: Part, tiles: Sequence[int]) -> Itera
     if geometry.groups > 1:
         return
     if result is not Part.INPUT:
-        pixels = math.prod(static_shape(geometry.output_size))
+        pixels = product(geometry.output_size)
         cells = int(geometry.channels) * math.prod(window.kernel)
         cycles = _product_cycles(geometry, result, pixels, cells)
         yield DenseForm("unrolled patches", cycles, partial(_unrolled, geometry, result))
-    meetings = _meetings(geometry) if not window.is_strided else []
+    is_fixed = not names_in(geometry.size + geometry.output_size)
+    meetings = _meetings(geometry) if is_fixed and not window.is_strided else []
     if window.is_dilated and 0 < len(meetings) == math.prod(window.kernel) <= _MOST_SEPARATE_TAPS:
         each = (
             _product_cycles(geometry, result, m.pixels, int(geometry.channels)) for m in meetings
@@ -62,20 +64,20 @@ def dense_forms(geometry: Geometry, result: Part, tiles: Sequence[int]) -> Itera
 def as_product(geometry: Geometry, result: Part, known: Known) -> Tensor:
     """With a row for each output pixel. The input may be patches."""
     op = ChannelsLast(geometry, result)
-    return _multiply(op, known, math.prod(op.shape(Part.OUTPUT)[:-1])).reshape(op.shape(result))
+    return _multiply(op, known, product(op.shape(Part.OUTPUT)[:-1])).reshape(op.shape(result))
 
 
-def _multiply(op: ChannelsLast, known: Known, rows: int) -> Tensor:
+def _multiply(op: ChannelsLast, known: Known, rows: Dim) -> Tensor:
     filters = op.geometry.filters
     shapes = {Part.INPUT: (rows, -1), Part.OUTPUT: (rows, filters), Part.FILTER: (-1, filters)}
     multiply = MatMul(transpose_a=op.result is Part.FILTER, transpose_b=op.result is Part.INPUT)
     return multiply(*(known[part].reshape(shapes[part]) for part in op.operands))
 
 
-def _product_cycles(geometry: Geometry, result: Part, pixels: int, cells: int) -> float:
+def _product_cycles(geometry: Geometry, result: Part, pixels: Dim, cells: int) -> float:
     """For `_multiply`, on this many pixels of each image with this many input cells each."""
-    rows, filters = int(geometry.batch) * pixels, int(geometry.filters)
-    sizes = {
+    rows, filters = geometry.batch * pixels, int(geometry.filters)
+    sizes: dict[Part, tuple[Dim, Dim, Dim]] = {
         Part.OUTPUT: (rows, cells, filters),
         Part.INPUT: (rows, filters, cells),
         Part.FILTER: (cells, rows, filters),
@@ -137,7 +139,7 @@ def _meetings(geometry: Geometry) -> list[_Meeting]:
 
 def _by_taps(geometry: Geometry, result: Part, known: Known) -> Tensor:
     """At a rate near the image's size, most of what the taps meet is padding. This skips it."""
-    op, batch, terms = ChannelsLast(geometry, result), int(geometry.batch), []
+    op, batch, terms = ChannelsLast(geometry, result), geometry.batch, []
     for meeting in _meetings(geometry):
         parts = {
             part: x[meeting.tap] if part is Part.FILTER else _with_margins(x, meeting, part, -1)
@@ -162,4 +164,4 @@ def _with_margins(x: Tensor, meeting: _Meeting, part: Part, sign: int) -> Tensor
 
 def _summing_cycles(geometry: Geometry, result: Part, terms: int) -> float:
     """To bring the taps' products together, in a pass that reads each of them for each vector."""
-    return math.prod(static_shape(geometry.shape(result))) * (1 + 2 * terms / LANES)
+    return estimate(product(geometry.shape(result))) * (1 + 2 * terms / LANES)

@@ -14,7 +14,7 @@ from gradir.ops.slicing import replace_at
 from gradir.ops.statistics import widened
 from gradir.ops.stencils import WindowArgMax, WindowMax, WindowScatter, WindowSum, WindowTake
 from gradir.ops.window import PLANE_PADS, Window
-from gradir.passes.lowering.support import has_fixed_shapes
+from gradir.passes.lowering.support import has_known_shapes
 
 _MOST_TAPS = 64
 """A stencil's taps are unrolled."""
@@ -35,7 +35,7 @@ def _lower_pool(tensor: Tensor) -> Tensor | None:
     if isinstance(op, MaxPool):
         window = _stencil_window(tensor)
         return WindowMax(window)(x) if window else None
-    if not has_fixed_shapes(tensor.node) or max(op.window.kernel) > _MOST_TAPS:
+    if not has_known_shapes(tensor.node) or max(op.window.kernel) > _MOST_TAPS:
         return None
     total = _window_sums(widened(x), _over_all_axes(op.window))
     return (total / math.prod(op.window.kernel)).astype(x.dtype)
@@ -81,7 +81,7 @@ def _lower_argmax(tensor: Tensor) -> Tensor | None:
 def _stencil_window(pooled: Tensor) -> Window | None:
     assert isinstance(pooled.op, Pool)
     window = pooled.op.window
-    if not has_fixed_shapes(pooled.node) or math.prod(window.kernel) > _MOST_TAPS:
+    if not has_known_shapes(pooled.node) or math.prod(window.kernel) > _MOST_TAPS:
         return None
     return _over_all_axes(window)
 

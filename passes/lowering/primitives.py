@@ -15,7 +15,7 @@ from gradir.ops.slicing import Slice
 from gradir.ops.statistics import widened
 from gradir.passes import simplification
 from gradir.passes.expansion import expand_composites
-from gradir.passes.lowering.support import has_fixed_shapes, is_fusible
+from gradir.passes.lowering.support import has_known_shapes, is_fusible
 
 
 def lower_to_primitives(graph: Graph, batch_norm: Rule) -> Graph:
@@ -29,7 +29,7 @@ def _is_expanded(node: Node) -> bool:
     op = node.op
     if not isinstance(op, Composite) or isinstance(op, Kernel | Pool):
         return False
-    return Trait.CONTRACTS not in op.traits and has_fixed_shapes(node) and not is_fusible(node)
+    return Trait.CONTRACTS not in op.traits and has_known_shapes(node) and not is_fusible(node)
 
 
 @rewrites(BatchNorm)
@@ -49,7 +49,7 @@ def moments_around_first(tensor: Tensor) -> Tensor | None:
     """Sums of the distances from each channel's first element, for devices with slow float64."""
     op, x = tensor.op, widened(tensor.inputs[0])
     assert isinstance(op, BatchNorm)
-    if not has_fixed_shapes(tensor.node):
+    if not has_known_shapes(tensor.node):
         return None
     first = Slice((0,) * x.ndim, tensor.node.outputs[1].shape, (1,) * x.ndim)(x)
     return _batch_norm_from(tensor, x - first, first)
@@ -68,7 +68,7 @@ def _batch_norm_from(tensor: Tensor, shifted: Tensor, shift: Tensor | None) -> T
 def _expand_softmax(tensor: Tensor) -> Tensor | None:
     op, x = tensor.op, widened(tensor.inputs[0])
     assert isinstance(op, AlongAxis)
-    if not has_fixed_shapes(tensor.node):
+    if not has_known_shapes(tensor.node):
         return None
     shifted = x - x.max(op.axis, keepdims=True)
     weights = ops.exp(shifted)
@@ -82,7 +82,7 @@ def _split_reduction(tensor: Tensor) -> Tensor | None:
     """A kernel reduces one run of adjacent axes, in at least float32."""
     op, (x,) = tensor.op, tensor.inputs
     assert isinstance(op, Reduction)
-    if Trait.REDUCES not in op.traits or not has_fixed_shapes(tensor.node):
+    if Trait.REDUCES not in op.traits or not has_known_shapes(tensor.node):
         return None
     if x.type.is_half:
         return op(widened(x)).astype(x.dtype)

@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradir.ir import Array
+from gradir.ir import Array, Dim, Symbolic
+from gradir.ir.dims import ceil_divide
+from gradir.ir.spans import estimate
 from gradir.passes.forms.algorithms import Algorithm, algorithm
 from gradir.passes.forms.geometry import Geometry, Part
 
@@ -61,17 +63,20 @@ class AxisTiling:
     kernel: int
     rate: int
     steps: int
-    written_size: int
+    written_size: Dim
 
     @property
     def algorithm(self) -> Algorithm:
         return _tile_algorithm(self.sweep, self.kernel, self.rate, self.steps)
 
     @property
-    def tiles(self) -> int:
-        whole, rest = divmod(
-            -(-self.written_size // len(self.sweep.phases)), self.steps * self.rate
-        )
+    def tiles(self) -> Dim:
+        length = ceil_divide(self.written_size, len(self.sweep.phases))
+        if self.rate == 1:
+            return ceil_divide(length, self.steps)
+        if isinstance(length, Symbolic):  # the last tiles may lie outside altogether
+            return ceil_divide(length, self.steps * self.rate) * self.rate
+        whole, rest = divmod(length, self.steps * self.rate)
         return whole * self.rate + min(rest, self.rate)
 
     @cached_property
@@ -94,8 +99,8 @@ def axis_tilings(geometry: Geometry, result: Part, tile: int) -> tuple[AxisTilin
     sizes = geometry.size if result is Part.INPUT else geometry.output_size
     tilings = []
     for axis, (kernel, rate) in enumerate(zip(window.kernel, window.dilations, strict=True)):
-        sweep, size = Sweep.of(geometry, axis, result), int(sizes[axis])
-        longest = -(-size // (len(sweep.phases) * rate))
+        sweep, size = Sweep.of(geometry, axis, result), sizes[axis]
+        longest = -(-estimate(size) // (len(sweep.phases) * rate))
         steps = min(tile, longest) if kernel > window.strides[axis] else 1
         tilings.append(AxisTiling(sweep, kernel, rate, steps, size))
     return tuple(tilings)

@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
-from gradir.ir import FLOAT32, Constant, DType, Index, Indices, Operand, Scalar, Tensor, Trait
-from gradir.ir.dims import static_shape
+from gradir.ir import FLOAT32, Constant, Dim, DType, Index, Indices, Operand, Scalar, Tensor, Trait
 from gradir.ir.indices import ravel, unravel
 from gradir.ir.scalars import literal
 from gradir.ops.reduction import Reduction
@@ -26,16 +25,16 @@ class Routine:
     functions: list[Function] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.inputs = {x: Buffer(x.dtype, int(x.size)) for x in self.nest.body.inputs.values()}
-        self.results = {y: Buffer(y.dtype, int(y.size)) for y in self.nest.results}
+        self.inputs = {x: Buffer(x.dtype, x.size) for x in self.nest.body.inputs.values()}
+        self.results = {y: Buffer(y.dtype, y.size) for y in self.nest.results}
 
-    def stage(self, tasks: int) -> Builder:
+    def stage(self, tasks: Dim) -> Builder:
         """Begin a function, which starts once all tasks of the one before have ended."""
         code = Builder(tasks)
         self.functions.append(code.function)
         return code
 
-    def temporary(self, dtype: DType, size: int) -> Buffer:
+    def temporary(self, dtype: DType, size: Dim) -> Buffer:
         """An array that one stage writes for a later one."""
         self.scratch.append(Buffer(dtype, size))
         return self.scratch[-1]
@@ -58,7 +57,7 @@ class Evaluator:
         return Evaluator(self._routine, self.members)
 
     def operand(self, tensor: Tensor) -> Operand:
-        return Operand(tensor.dtype, static_shape(tensor.shape), partial(self.read, tensor))
+        return Operand(tensor.dtype, tensor.shape, partial(self.read, tensor))
 
     def read(self, tensor: Tensor, indices: Indices) -> Scalar:
         if tensor in self._routine.nest.members:
@@ -74,7 +73,7 @@ class Evaluator:
 
     def recompute(self, member: Tensor, offset: Index) -> None:
         """As `compute`, for a member that is stored elsewhere."""
-        self.members[member] = self._element(member, unravel(offset, static_shape(member.shape)))
+        self.members[member] = self._element(member, unravel(offset, member.shape))
 
     def give(self, code: Builder, member: Tensor, offset: Index, value: Scalar) -> None:
         """Set a member's value, and store it if it is a result."""
@@ -85,12 +84,12 @@ class Evaluator:
     def term(self, reduction: Tensor, offset: Index) -> Scalar:
         """What the element of the domain at `offset` adds to a reduction."""
         (x,) = reduction.inputs
-        return self.read(x, unravel(offset, static_shape(x.shape)))
+        return self.read(x, unravel(offset, x.shape))
 
     def _element(self, tensor: Tensor, indices: Indices) -> Scalar:
         op = tensor.op
         if tensor in self._routine.inputs:
-            return self._routine.inputs[tensor][ravel(indices, static_shape(tensor.shape))]
+            return self._routine.inputs[tensor][ravel(indices, tensor.shape)]
         if isinstance(op, Constant):
             return literal(op.value.item(), tensor.dtype)
         operands = [self.operand(x) for x in tensor.inputs]

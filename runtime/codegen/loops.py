@@ -12,9 +12,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from gradir.ir import Array, DType, Index, Scalar
+from gradir.ir import Array, Dim, DType, Index, Scalar
 from gradir.ir.indices import Counter, IndexLike
-from gradir.ir.scalars import Indexed, Literal, ScalarLike, literal
+from gradir.ir.scalars import Indexed, Literal, literal
+from gradir.ir.spans import is_at_most
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,7 +23,7 @@ class Buffer:
     """A flat array."""
 
     dtype: DType
-    size: int
+    size: Dim
     values: Array | None = None
     """The elements of a table that is part of the code."""
 
@@ -31,7 +32,7 @@ class Buffer:
         return cls(values.dtype, values.size, values.reshape(-1))
 
     @property
-    def nbytes(self) -> int:
+    def nbytes(self) -> Dim:
         return self.size * self.dtype.itemsize
 
     def __getitem__(self, index: IndexLike) -> Scalar:
@@ -141,7 +142,7 @@ class Function:
 class Builder:
     """Appends statements to a function."""
 
-    def __init__(self, tasks: int) -> None:
+    def __init__(self, tasks: Dim) -> None:
         self.function = Function(Counter(tasks))
         self.task = Index.of(self.function.task)
         self._block = self.function.body
@@ -149,7 +150,7 @@ class Builder:
     def emit(self, statement: Statement) -> None:
         self._block.append(statement)
 
-    def local(self, dtype: DType, size: int) -> Buffer:
+    def local(self, dtype: DType, size: Dim) -> Buffer:
         self.function.locals.append(Buffer(dtype, size))
         return self.function.locals[-1]
 
@@ -169,7 +170,7 @@ class Builder:
         """The present value of an element."""
         return self.variable(buffer[index])
 
-    def store(self, buffer: Buffer, index: IndexLike, value: ScalarLike) -> None:
+    def store(self, buffer: Buffer, index: IndexLike, value: Scalar | float) -> None:
         scalar = value if isinstance(value, Scalar) else literal(value, buffer.dtype)
         assert scalar.dtype == buffer.dtype
         self.emit(Store(buffer, Index.of(index), scalar))
@@ -179,7 +180,7 @@ class Builder:
         count = Index.of(count)
         if count == Index(1):
             yield Index()
-        elif count.high > 0:
+        elif not is_at_most(count.high, 0):
             loop = Loop(Counter(count.high), count, [])
             with self.inside(loop, loop.body):
                 yield Index.of(loop.counter)

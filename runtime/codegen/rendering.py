@@ -8,9 +8,19 @@ from collections import ChainMap
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 
-from gradir.ir import BFLOAT16, BOOL, FLOAT64, DType, Index, Scalar
-from gradir.ir.indices import Assumed, Atom, Clamped, Computed, Lane, Quotient, Remainder
+from gradir.ir import BFLOAT16, BOOL, FLOAT64, Dim, DType, Index, Scalar, Symbolic
+from gradir.ir.indices import (
+    Assumed,
+    Atom,
+    Clamped,
+    Computed,
+    Lane,
+    PartialLane,
+    Quotient,
+    Remainder,
+)
 from gradir.ir.scalars import Literal
+from gradir.ir.spans import content
 from gradir.ir.types import is_float, is_half
 from gradir.runtime.codegen.loops import (
     Address,
@@ -38,6 +48,8 @@ class Renderer:
         self.lines: list[str] = []
         self.buffers: dict[Buffer, str] = {}
         """Those that the text mentions, in that order."""
+        self.sizes: dict[Symbolic, str] = {}
+        """The sizes that the caller passes, in a dynamic plan."""
         self.written: set[Buffer] = set()
         self.names: ChainMap[Hashable, str] = ChainMap()
         """Of the values, atoms and texts that are in scope."""
@@ -69,6 +81,11 @@ class Renderer:
 
     def buffer(self, buffer: Buffer) -> str:
         return self.buffers.setdefault(buffer, f"b{len(self.buffers)}")
+
+    def size(self, dim: Dim) -> str:
+        if isinstance(dim, Symbolic):
+            return self.sizes.setdefault(dim, f"s{len(self.sizes)}")
+        return str(dim)
 
     @contextmanager
     def block(self, head: str) -> Iterator[None]:
@@ -143,12 +160,14 @@ class Renderer:
 
     def index(self, index: Index) -> str:
         # A lane's number is a literal, and C would multiply two literals in 32 bits.
-        suffix = "ll" if index.high - index.low + abs(index.constant) >= 2**31 else ""
-        terms = [
-            self._atom(atom) + (f" * {n}{suffix}" if n != 1 or suffix else "")
-            for atom, n in index.terms.items()
-        ]
-        return " + ".join([*terms, str(index.constant)] if index.constant or not terms else terms)
+        reach = index.high - index.low + content(index.constant)
+        suffix = "" if _fits_32_bits(reach) else "ll"
+        terms = []
+        for atom, factor in index.terms.items():
+            scale = f" * {self.size(factor)}{suffix * isinstance(factor, int)}"
+            terms.append(self._atom(atom) + (scale if factor != 1 or suffix else ""))
+        constant = [self.size(index.constant)] if index.constant or not terms else []
+        return " + ".join(terms + constant)
 
     def per_lane(self, text: str, lanes: int) -> str:
         """A list of `text` for each lane."""
@@ -169,20 +188,25 @@ class Renderer:
     def _atom_text(self, atom: Atom) -> str:
         match atom:  # unsigned division is faster, and these operands are never negative
             case Quotient(operand, _, divisor):
-                return f"(idx)(({self._unsigned(operand)})({self.index(operand)}) / {divisor})"
+                return f"(idx)({self._unsigned(operand)} / {self.size(divisor)})"
             case Remainder(operand, divisor):
-                return f"(idx)(({self._unsigned(operand)})({self.index(operand)}) % {divisor})"
+                return f"(idx)({self._unsigned(operand)} % {self.size(divisor)})"
             case Clamped(operand, extent):
-                return f"clamp({self.index(operand)}, {extent - 1})"
+                return f"clamp({self.index(operand)}, {self.size(extent - 1)})"
+            case PartialLane(extent):
+                return f"clamp({LANE}, {self.size(extent - 1)})"
             case Assumed(operand):
                 return self.index(operand)
             case Computed(value, extent):
-                return f"clamp({self.lane_of(self.value(value), value)}, {extent - 1})"
+                return f"clamp({self.lane_of(self.value(value), value)}, {self.size(extent - 1)})"
         raise NotImplementedError(atom)
 
-    @staticmethod
-    def _unsigned(index: Index) -> str:
-        return "u32" if index.high < 2**31 else "u64"
+    def _unsigned(self, index: Index) -> str:
+        return f"({'u32' if _fits_32_bits(index.high) else 'u64'})({self.index(index)})"
+
+
+def _fits_32_bits(value: Dim) -> bool:
+    return isinstance(value, int) and value < 2**31
 
 
 def storage_name(dtype: DType) -> str:

@@ -10,10 +10,11 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from gradir.ir import FLOAT32, Index, Scalar, Tensor
+from gradir.ir import FLOAT32, Index, Scalar, Tensor, product
 from gradir.ir.dims import static_shape
 from gradir.ir.indices import IndexLike, ravel, unravel
 from gradir.ir.scalars import all_of, literal, within
+from gradir.ir.spans import estimate
 from gradir.passes.forms.geometry import Part
 from gradir.passes.lowering.channels_last import Depthwise
 from gradir.passes.lowering.tiling import Sweep
@@ -21,7 +22,7 @@ from gradir.runtime.codegen.evaluation import Evaluator, Routine
 from gradir.runtime.codegen.loops import Buffer, Builder
 from gradir.runtime.cpu.epilogue import Epilogue, SplitEpilogue
 from gradir.runtime.cpu.prefetching import loads_in, prefetch
-from gradir.runtime.cpu.vectors import Block, Vectors, ceiling, multiply_add, odd_lines
+from gradir.runtime.cpu.vectors import Block, Vectors, ceiling, even_block, multiply_add, odd_lines
 
 _BAND_FLOATS = 48 << 10
 _WIDEST = 192
@@ -40,29 +41,26 @@ class _Schedule:
         self._routine, self._vectors, self._y = routine, vectors, y
         self._down, self._along = (Sweep.of(op.geometry, axis, op.result) for axis in (0, 1))
         written = op.shape(Part.INPUT if op.result is Part.INPUT else Part.OUTPUT)
-        self._images, self._height, self._width, self._channels = written
+        self._images, self._height, self._width = written[:3]
+        self._channels = int(written[3])
         self._steps = tuple(
             ceiling(size, len(sweep.phases))
             for size, sweep in zip(written[1:3], (self._down, self._along), strict=True)
         )
-        self._chunk = min(
-            ceiling(ceiling(self._channels, ceiling(self._channels, _WIDEST)), 16) * 16,
-            self._channels,
-        )
+        self._chunk = even_block(self._channels, _WIDEST, 16)
         self._pixel = odd_lines(self._chunk)
         self._line = (self._steps[1] - 1) * self._along.read_step + self._along.span
         fitting = (
-            _BAND_FLOATS // (self._line * self._pixel) - self._down.span
+            _BAND_FLOATS // (estimate(self._line) * self._pixel) - self._down.span
         ) // self._down.read_step + 1
-        self._bands = ceiling(self._steps[0], max(fitting, 4))
-        self._band = ceiling(self._steps[0], self._bands)
+        self._band = even_block(self._steps[0], max(fitting, 4))
         self._bands = ceiling(self._steps[0], self._band)
 
     def image(self) -> None:
         """The forward op, or the input's gradient."""
         routine, vectors, (x, w) = self._routine, self._vectors, self._y.inputs
         grid = self._images, self._bands, ceiling(self._channels, self._chunk)
-        code = routine.stage(math.prod(grid))
+        code = routine.stage(product(grid))
         image, number, chunk = unravel(code.task, grid)
         band, channels = (
             Block(number, self._band, self._steps[0]),
@@ -100,17 +98,16 @@ class _Schedule:
                             value = code.load(
                                 sums, (phase * row_length + column) * self._pixel + channel
                             )
-                            offset = ravel(
-                                (*pixel, channels.start + channel), static_shape(self._y.shape)
-                            )
+                            offset = ravel((*pixel, channels.start + channel), self._y.shape)
                             epilogue.take(offset, channel, value)
         epilogue.finish(image * grid[1] + number)
 
     def filter_gradient(self) -> None:
         routine, vectors, (x, dy) = self._routine, self._vectors, self._y.inputs
         bands, taps = self._images * self._bands, math.prod(static_shape(self._y.shape[:2]))
-        each = ceiling(bands, _MOST_PARTS)
-        grid = ceiling(bands, each), ceiling(self._channels, self._chunk)
+        parts = ceiling(estimate(bands), ceiling(estimate(bands), _MOST_PARTS))
+        each = ceiling(bands, parts)
+        grid = parts, ceiling(self._channels, self._chunk)
         code = routine.stage(math.prod(grid))
         part, chunk = unravel(code.task, grid)
         own, channels = Block(part, each, bands), Block(chunk, self._chunk, self._channels)
@@ -119,14 +116,12 @@ class _Schedule:
         for place in vectors.covering(code, sums.size):
             code.store(sums, place, 0)
         for turn in code.loop(own.length):
-            image, number = divmod(own.start + turn, self._bands)
+            image, number = divmod(own.at(turn), self._bands)
             band = Block(number, self._band, self._steps[0])
             cells = self._stage(code, x, image, band, channels)
             for row in code.loop(band.length):
                 for column in code.loop(self._width):
-                    self._copy(
-                        code, dy, (image, band.start + row, column), channels, gradients, column
-                    )
+                    self._copy(code, dy, (image, band.at(row), column), channels, gradients, column)
                 for channel in vectors.covering(code, channels.length):
                     totals = [
                         code.variable(literal(0, FLOAT32), vectors.lanes) for _ in range(taps)
@@ -149,7 +144,7 @@ class _Schedule:
         self, code: Builder, x: Tensor, image: Index, band: Block, channels: Block
     ) -> Buffer:
         """The cells that a band of steps reads, with their padding."""
-        down, size = self._down, static_shape(x.shape[1:3])
+        down, size = self._down, x.shape[1:3]
         lines = (band.length - 1) * down.read_step + down.span
         cells = code.local(FLOAT32, lines.high * self._line * self._pixel)
         for line, column in code.loops([lines, self._line]):
@@ -176,7 +171,7 @@ class _Schedule:
         vectors = self._vectors
         for channel in vectors.across(code, channels):
             value = Evaluator(self._routine).read(x, (*pixel, channels.start + channel))
-            prefetch(code, loads_in([value]), int(x.size), int(x.shape[2]) * self._channels)
+            prefetch(code, loads_in([value]), x.size, x.shape[2] * self._channels)
             whole = channel.uniform_part + vectors.lane + place * self._pixel
             code.store(to, whole, vectors.masked(value, channel, value.like(0)))
 

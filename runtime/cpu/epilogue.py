@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import reduce
 from operator import add
 
-from gradir.ir import FLOAT32, Index, Scalar
+from gradir.ir import FLOAT32, Dim, Index, Scalar
 from gradir.ir.indices import IndexLike
 from gradir.passes.fusion.nests import Level
 from gradir.runtime.codegen.evaluation import Evaluator, Routine
@@ -24,9 +24,9 @@ class Epilogue:
         routine: Routine,
         vectors: Vectors,
         code: Builder,
-        shares: int,
+        shares: Dim,
         columns: Block,
-        ahead: int,
+        ahead: Dim,
     ) -> None:
         """`ahead` is how far to prefetch, in elements."""
         self._routine, self._code, self._ahead = routine, code, ahead

@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
-from gradir.ir import Array, Index, Indices, Scalar, Tensor
-from gradir.ir.dims import static_shape
+from gradir.ir import Array, Dim, Index, Indices, Scalar, Tensor, product
 from gradir.ir.indices import unravel
 from gradir.ir.scalars import all_of, within
+from gradir.ir.spans import estimate
 from gradir.ops.products import MatMul
 from gradir.passes.forms.geometry import Part
 from gradir.passes.lowering.blocking import Product
@@ -36,14 +36,14 @@ class Factor:
     """A tensor as rows by channels. A row is a tile of cells, and a plain matrix has one cell."""
 
     tensor: Tensor
-    rows: int
-    channels: int
+    rows: Dim
+    channels: Dim
     locate: Locate
     matrices: tuple[Array, ...] = ()
     """For each axis of a tile: positions x cells."""
     is_dense: bool = True
     """Whether all cells are inside the tensor."""
-    row_step: int = 0
+    row_step: Dim = 0
     """About how many elements lie between one row and the next, or 0 if that varies."""
 
     @property
@@ -54,9 +54,11 @@ class Factor:
     def is_plain(self) -> bool:
         return all(matrix.size == 1 for matrix in self.matrices)
 
-    def lookahead(self, channels: int) -> int:
+    def lookahead(self, channels: Dim) -> Dim:
         """How far to prefetch, in elements, when this many channels of each row are visited."""
-        return self.row_step * min(-(-_PREFETCHED // (channels * math.prod(self.cells))), 8)
+        return self.row_step * min(
+            -(-_PREFETCHED // (estimate(channels) * math.prod(self.cells))), 8
+        )
 
     def transposed(self) -> Factor:
         """With rows for channels. It must be dense."""
@@ -91,13 +93,13 @@ def factors_of(y: Tensor) -> Factors:
 
 def _of_matmul(y: Tensor) -> Factors:
     assert isinstance(y.op, MatMul)
-    (a, b), shape = y.inputs, static_shape(y.shape)
+    (a, b), shape = y.inputs, y.shape
     # With one matrix on the right, all rows on the left are one matrix too.
-    is_flat = b.size == math.prod(b.shape[-2:]) and not y.op.transpose_a
+    is_flat = b.size == product(b.shape[-2:]) and not y.op.transpose_a
     batch_shape = () if is_flat else shape[:-2]
 
     def matrix(x: Tensor, is_transposed: bool = False) -> Factor:
-        *leading, channels = own = static_shape(x.shape)
+        *leading, channels = own = x.shape
 
         def locate(batch: Index, row: Index, cell: Indices) -> Cell:
             if is_flat:
@@ -108,14 +110,14 @@ def _of_matmul(y: Tensor) -> Factors:
             return Cell(all_of([]), lambda channel: (*head, channel))
 
         factor = Factor(
-            x, math.prod(leading) if is_flat else own[-2], channels, locate, row_step=channels
+            x, product(leading) if is_flat else own[-2], channels, locate, row_step=channels
         )
         return factor.transposed() if is_transposed else factor
 
     left, right, result = matrix(a), matrix(b, y.op.transpose_b), matrix(y)
-    sizes = math.prod(batch_shape), 1, result.rows, right.rows, result.channels
-    product = Product(*sizes, 2, 5 if y.op.transpose_b else 2, 2)
-    return Factors(product, left, right, result, y.op.transpose_a)
+    sizes = product(batch_shape), 1, result.rows, right.rows, result.channels
+    problem = Product(*sizes, 2, 5 if y.op.transpose_b else 2, 2)
+    return Factors(problem, left, right, result, y.op.transpose_a)
 
 
 def _of_convolution(op: Tiled, y: Tensor) -> Factors:
@@ -146,7 +148,7 @@ def _tile_start(axis: AxisTiling, step: Index) -> Index:
 def _image(
     op: Tiled, x: Tensor, matrices: Sequence[Array], start: Callable[[AxisTiling, Index], Index]
 ) -> Factor:
-    images, *size, channels = static_shape(x.shape)
+    images, *size, channels = x.shape
     grid, width = (images, *(axis.tiles for axis in op.axes)), channels // op.geometry.groups
 
     def pixels(tiles: Sequence[Index], cell: Indices) -> Iterator[Index]:
@@ -162,11 +164,11 @@ def _image(
 
     last = op.axes[-1]
     step = (start(last, Index(last.steps)) - start(last, Index())).constant if last.rate == 1 else 1
-    return Factor(x, math.prod(grid), width, locate, tuple(matrices), False, step * channels)
+    return Factor(x, product(grid), width, locate, tuple(matrices), False, step * channels)
 
 
 def _filter(op: Tiled, w: Tensor, matrices: Sequence[Array]) -> Factor:
-    *_, channels, filters = static_shape(w.shape)
+    *_, channels, filters = w.shape
     width = filters // op.geometry.groups
 
     def locate(group: Index, row: Index, tap: Indices) -> Cell:

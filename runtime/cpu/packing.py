@@ -6,9 +6,10 @@ import math
 from collections.abc import Callable
 from typing import TypeAlias
 
-from gradir.ir import FLOAT32, INT64, Index, Indices, Scalar
+from gradir.ir import FLOAT32, INT64, Dim, Index, Indices, Scalar
 from gradir.ir.indices import Counter, IndexLike, ravel
 from gradir.ir.scalars import index_value, literal
+from gradir.ir.spans import estimate
 from gradir.runtime.codegen.evaluation import Evaluator, Routine
 from gradir.runtime.codegen.loops import AnyLane, Builder
 from gradir.runtime.cpu.factors import Factor
@@ -34,7 +35,7 @@ class Packer:
         """The lanes beyond the last channel get any finite value."""
         code, vectors, factor = self._code, self._vectors, self._factor
         turns = mark is None and runs_along_rows(self._routine, vectors, factor)
-        cells, width = math.prod(factor.cells), odd_lines(channels.size)
+        cells, width = math.prod(factor.cells), odd_lines(int(channels.size))
         patch = code.local(FLOAT32, cells * width * (vectors.lanes if turns else 1))
         transform = TileTransform(code, vectors, factor.matrices)
 
@@ -78,11 +79,11 @@ class Packer:
             bits = code.variable(literal(0, INT64))
             for last in code.loops(factor.cells[-1:]):
                 number = ravel(line + last, factor.cells)
-                cell = factor.locate(batch, rows.start + row, line + last)
+                cell = factor.locate(batch, rows.at(row), line + last)
                 for _ in code.when(cell.is_inside):
                     seen = code.variable(zero.equals(1), vectors.lanes)
                     for channel in vectors.across(code, channels):
-                        value = self._read(cell.indices(channels.start + channel), ahead)
+                        value = self._read(cell.indices(channels.at(channel)), ahead)
                         value = vectors.masked(value, channel, zero)
                         stage(row, 0, number, channel.uniform_part + vectors.lane, value)
                         if mark:
@@ -102,7 +103,7 @@ class Packer:
         """Read vectors along the rows, a square at a time, and transpose it in registers."""
         code, vectors, factor = self._code, self._vectors, self._factor
         for position in code.loops(factor.cells):
-            cell = factor.locate(batch, rows.start + lanes, position)
+            cell = factor.locate(batch, rows.at(lanes), position)
             for channel in vectors.covering(code, channels.length):
                 first = channels.start + channel.uniform_part
                 square = [
@@ -113,9 +114,9 @@ class Packer:
                 for row, value in enumerate(vectors.transposed(square)[: lanes.lanes]):
                     stage(lanes.uniform_part, row, ravel(position, factor.cells), channel, value)
 
-    def _read(self, indices: Indices, ahead: int) -> Scalar:
+    def _read(self, indices: Indices, ahead: Dim) -> Scalar:
         value = Evaluator(self._routine).read(self._factor.tensor, indices)
-        prefetch(self._code, loads_in([value]), int(self._factor.tensor.size), ahead)
+        prefetch(self._code, loads_in([value]), self._factor.tensor.size, ahead)
         return value
 
 
@@ -131,9 +132,10 @@ def runs_along_rows(routine: Routine, vectors: Vectors, factor: Factor) -> bool:
     """Whether vectors along the rows need fewer gathers than those along the channels."""
 
     def gathers(factor: Factor) -> int:
-        vector = Index.of(Counter(factor.channels // vectors.lanes)) * vectors.lanes + vectors.lane
+        start = Index.of(Counter(factor.channels // vectors.lanes)) * vectors.lanes
+        vector = Block.whole(factor.channels).at(start + vectors.lane)
         value = element_of(routine, factor, Index(), Index.of(Counter(factor.rows)), vector)
         return sum(load.index.lane_stride not in (0, 1) for load in loads_in([value]))
 
-    can_turn = factor.rows >= vectors.lanes and factor.is_dense
+    can_turn = estimate(factor.rows) >= vectors.lanes and factor.is_dense
     return can_turn and gathers(factor.transposed()) < gathers(factor)

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-from gradir.ir import Index, Scalar, Tensor
+from gradir.ir import Dim, Index, Scalar, Tensor
 from gradir.ir.indices import unravel
+from gradir.ir.spans import estimate
 from gradir.passes.fusion.nests import Level, Nest, is_reduction
 from gradir.runtime.codegen.evaluation import Evaluator, Routine, combined, identity_of
 from gradir.runtime.codegen.loops import Builder
 from gradir.runtime.cpu.sums import Sums
-from gradir.runtime.cpu.vectors import Block, Vectors, ceiling
+from gradir.runtime.cpu.vectors import Block, Vectors, ceiling, even_block
 
 _TASK_WORK = 1 << 16
 """Elements times ops. Less would not pay for waking a thread."""
@@ -33,21 +34,19 @@ def schedule_pointwise(
     sums = Sums(routine, vectors, code, grid[1], column_block)
     sweeper = _Sweeper(routine, vectors, code, column_block, sums, anchor)
     for row in code.loop(row_block.length):
-        sweeper.visit(group * rows + row_block.start + row)
+        sweeper.visit(group * rows + row_block.at(row))
     sums.finish(group * grid[1] + down)
 
 
-def _block_shape(nest: Nest, vectors: Vectors) -> tuple[int, int]:
+def _block_shape(nest: Nest, vectors: Vectors) -> tuple[int, Dim]:
     domain, ops = nest.domain, sum(bool(node.inputs) for node in nest.body.nodes)
-    elements = max(_TASK_WORK // min(ops + 2, 16), ceiling(domain.size, _MOST_TASKS))
-    if nest.at_level(Level.ROW):
-        width = domain.columns
-    else:
-        widest = _WIDEST_SUMS if nest.at_level(Level.COLUMN) else elements
-        width = ceiling(domain.columns, ceiling(domain.columns, widest))
-        width = min(ceiling(width, 16) * 16, domain.columns)
-    height = max(elements // width, _LEAST_SUMMED_ROWS if nest.at_level(Level.COLUMN) else 1)
-    return ceiling(domain.rows, ceiling(domain.rows, height)), width
+    elements = max(_TASK_WORK // min(ops + 2, 16), ceiling(estimate(domain.size), _MOST_TASKS))
+    widest = _WIDEST_SUMS if nest.at_level(Level.COLUMN) else elements
+    width = domain.columns
+    if not nest.at_level(Level.ROW) and estimate(width) > widest:
+        width = even_block(domain.columns, widest, 16)
+    least = _LEAST_SUMMED_ROWS if nest.at_level(Level.COLUMN) else 1
+    return even_block(domain.rows, max(elements // estimate(width), least)), width
 
 
 class _Sweeper:
@@ -96,7 +95,7 @@ class _Sweeper:
         for column in vectors.across(code, self._columns):
             values, offset = (
                 outer.nested(),
-                row * nest.domain.columns + self._columns.start + column,
+                row * nest.domain.columns + self._columns.at(column),
             )
             values.members |= {
                 x: code.load(self._kept[x], column) for x in needed if x in self._kept

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from gradir.ir import Scalar
+from gradir.ir import Dim, Scalar
+from gradir.ir.spans import estimate
 from gradir.runtime.codegen.loops import Address, Builder, Intrinsic, Load
 
 _LEAST_ELEMENTS = 1 << 16
@@ -23,9 +24,9 @@ def loads_in(values: Iterable[Scalar]) -> Iterator[Load]:
         pending += operands
 
 
-def prefetch(code: Builder, accesses: Iterable[Load | Address], size: int, distance: int) -> None:
+def prefetch(code: Builder, accesses: Iterable[Load | Address], size: Dim, distance: Dim) -> None:
     """Ask for what lies `distance` elements beyond each access to an array of this size."""
-    if size >= _LEAST_ELEMENTS and distance:
+    if estimate(size) >= _LEAST_ELEMENTS and distance:
         for buffer, index in dict.fromkeys((x.buffer, x.index) for x in accesses):
             if buffer.size == size and index.lane_stride == 1:
                 code.emit(Intrinsic("prefetch", [Address(buffer, index.uniform_part + distance)]))

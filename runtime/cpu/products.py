@@ -15,10 +15,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradir.ir import FLOAT32, INT64, Index, Scalar
-from gradir.ir.dims import static_shape
+from gradir.ir import FLOAT32, INT64, Dim, Index, Scalar, dims
 from gradir.ir.indices import Counter, ravel, unravel
-from gradir.ir.scalars import literal
+from gradir.ir.scalars import literal, not_negative
 from gradir.passes.lowering.blocking import best_blocking
 from gradir.runtime.codegen.evaluation import Routine
 from gradir.runtime.codegen.loops import Address, Buffer, Builder, Intrinsic, Load
@@ -80,7 +79,7 @@ class _Schedule:
         self._lines = math.prod(left.cells[:-1]) if factors.windows else 0
         """How many integers say which cells of a left tile are all zeros."""
 
-    def _stride_in_place(self, factor: Factor) -> int | None:
+    def _stride_in_place(self, factor: Factor) -> Dim | None:
         """The step from row to row, if the factor is a stored matrix that needs no packing."""
         if not factor.is_plain or not factor.is_dense:
             return None
@@ -106,7 +105,7 @@ class _Schedule:
         }
         row_blocks = ceiling(product.rows, blocking.rows)
         grid = product.batch, blocking.parts, ceiling(product.columns, blocking.columns), row_blocks
-        code = routine.stage(math.prod(grid))
+        code = routine.stage(dims.product(grid))
         batch, part, along, down = unravel(code.task, grid)
         rows = Block(down, blocking.rows, product.rows)
         columns = Block(along, blocking.columns, product.columns)
@@ -119,11 +118,16 @@ class _Schedule:
         held = code.local(FLOAT32, product.positions * sums.plane)
 
         turns = Block(part, ceiling(self._depth_blocks, blocking.parts), self._depth_blocks)
+        for _ in code.when(not_negative(turns.start - turns.total)):  # too short for all parts
+            for cell in vectors.covering(code, held.size):
+                code.store(held, cell, 0)
         for turn in code.loop(turns.length):
             depth = Block(turns.start + turn, blocking.depth, product.depth)
             b = self._block(code, self._right, packed[self._right], batch, columns, depth)
             if self._row_stride:
-                first = element_of(routine, self._left.factor, batch, rows.start, depth.start)
+                first = element_of(
+                    routine, self._left.factor, batch, rows.at(Index()), depth.at(Index())
+                )
                 assert isinstance(first, Load)
                 a, strides = Address(first.buffer, first.index), (self._row_stride, 1)
             else:
@@ -168,14 +172,14 @@ class _Schedule:
             epilogue.finish(batch * row_blocks + down)
 
     def _space(
-        self, side: _Side, allocate: Callable[..., Buffer], outer_blocks: int
+        self, side: _Side, allocate: Callable[..., Buffer], outer_blocks: Dim
     ) -> tuple[Buffer, Buffer]:
         """For packed blocks, and for the marks of their cells. A task packs one block at a time."""
         blocks = outer_blocks * self._depth_blocks
         size = self._product.positions * side.layout.plane * (blocks if side.is_shared else 1)
         return allocate(FLOAT32, size), allocate(INT64, blocks * side.outer_size * self._lines)
 
-    def _outer_total(self, side: _Side) -> int:
+    def _outer_total(self, side: _Side) -> Dim:
         return self._product.rows if side is self._left else self._product.columns
 
     def _first_block(self, side: _Side, batch: Index, outer: Block) -> Index:
@@ -187,7 +191,7 @@ class _Schedule:
         total, product = self._outer_total(side), self._product
         grid = product.batch, ceiling(total, side.outer_size), self._depth_blocks
         space = self._space(side, self._routine.temporary, grid[0] * grid[1])
-        code = self._routine.stage(math.prod(grid))
+        code = self._routine.stage(dims.product(grid))
         batch, outer, turn = unravel(code.task, grid)
         depth = Block(turn, self._blocking.depth, product.depth)
         self._pack(code, side, space, batch, Block(outer, side.outer_size, total), depth)
@@ -246,7 +250,7 @@ class _Schedule:
         epilogue: Epilogue | SplitEpilogue,
     ) -> None:
         vectors, result = self._vectors, self._factors.result
-        shape, width = static_shape(result.tensor.shape), odd_lines(columns.size)
+        shape, width = result.tensor.shape, odd_lines(int(columns.size))
         transform = TileTransform(code, vectors, [matrix.T for matrix in result.matrices])
         patch = code.local(FLOAT32, math.prod(result.cells) * width)
         for row in code.loop(rows.length):
@@ -260,7 +264,7 @@ class _Schedule:
             for line in code.loops(result.cells[:-1]):
                 seen = self._cells_seen(code, *marks, row, line) if self._lines else None
                 for last in code.loops(result.cells[-1:]):
-                    cell = result.locate(batch, rows.start + row, line + last)
+                    cell = result.locate(batch, rows.at(row), line + last)
                     start = (
                         sums.offset(row, Index())
                         if result.is_plain
@@ -271,7 +275,7 @@ class _Schedule:
                             self._clear_unless(code, seen, last[0], Address(patch, start), columns)
                         for column in vectors.across(code, columns):
                             value = code.load(held if result.is_plain else patch, start + column)
-                            offset = ravel(cell.indices(columns.start + column), shape)
+                            offset = ravel(cell.indices(columns.at(column)), shape)
                             epilogue.take(offset, column, value)
 
     def _cells_seen(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from gradir.ir import BOOL, FLOAT32, FLOAT64, DType, Index, Scalar
+from gradir.ir import BOOL, FLOAT32, FLOAT64, DType, Index, Scalar, Symbolic
 from gradir.ir.scalars import (
     Binary,
     Call,
@@ -36,6 +36,7 @@ class Source(NamedTuple):
     buffers: list[Buffer]
     """The arrays that the caller passes, in order."""
     locals: list[Buffer]
+    sizes: list[Symbolic]
 
 
 def render(function: Function, lanes: int) -> Source:
@@ -56,16 +57,18 @@ def render(function: Function, lanes: int) -> Source:
     arguments = [f"buffers[{i}]" for i in range(len(given))] + [
         f"locals[{i}]" for i in range(len(local))
     ]
+    parameters += "".join(f"idx {name}, " for name in renderer.sizes.values())
+    arguments += [f"sizes[{i}]" for i in range(len(renderer.sizes))]
     lines = [
         f"static NOINLINE void {NAME}_body({parameters}idx task) {{",
         *tables,
         *renderer.lines,
         "}",
-        f"void {NAME}(void *const *buffers, void *const *locals, idx task) {{",
+        f"void {NAME}(void *const *buffers, void *const *locals, const idx *sizes, idx task) {{",
         f"  {NAME}_body({', '.join([*arguments, 'task'])});",
         "}\n",
     ]
-    return Source("\n".join(lines), given, local)
+    return Source("\n".join(lines), given, local, list(renderer.sizes))
 
 
 class _CRenderer(Renderer):
@@ -137,7 +140,9 @@ class _CRenderer(Renderer):
             start = f"{array} + {self.index(index.uniform_part)}"
             return self.line(f"{kind}_store({start}, {text}, {lanes});")
         stores = f"{array}[{self.index(index)}] = {self.named(kind + 'v', text)}[{LANE}]"
-        return self.line(f"{self.per_lane(stores, lanes)};")
+        # From the last lane down, since those that are not in use may repeat the last one's index.
+        backwards = (stores.replace(LANE, str(lane)) for lane in reversed(range(lanes)))
+        return self.line(f"{', '.join(backwards)};")
 
     def _listed(self, kind: str, text: str, lanes: int) -> str:
         return text if lanes == 1 else f"({kind}){{{self.per_lane(text, lanes)}}}"

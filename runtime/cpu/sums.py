@@ -8,8 +8,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from functools import partial
 
-from gradir.ir import Index, Tensor
+from gradir.ir import Dim, Index, Tensor
 from gradir.ir.indices import IndexLike, unravel
+from gradir.ir.spans import estimate
 from gradir.passes.fusion.nests import Level, is_reduction
 from gradir.runtime.codegen.evaluation import Evaluator, Routine, combined, identity_of
 from gradir.runtime.codegen.loops import Builder
@@ -23,7 +24,7 @@ class Sums:
     """The reductions of the tasks of `code`, which visit the `columns` of one of `shares` each."""
 
     def __init__(
-        self, routine: Routine, vectors: Vectors, code: Builder, shares: int, columns: Block
+        self, routine: Routine, vectors: Vectors, code: Builder, shares: Dim, columns: Block
     ) -> None:
         nest = routine.nest
         self._routine, self._vectors, self._code = routine, vectors, code
@@ -78,13 +79,13 @@ class Sums:
     def _finish_columns(self) -> None:
         routine, vectors = self._routine, self._vectors
         groups, _, width = routine.nest.domain
-        size = vectors.padded(ceiling(_FINISHED_BY_TASK, self._shares))
+        size = vectors.padded(ceiling(_FINISHED_BY_TASK, estimate(self._shares)))
         grid = groups, ceiling(width, size)
         code = routine.stage(grid[0] * grid[1])
         group, number = unravel(code.task, grid)
         block = Block(number, size, width)
         for position in vectors.across(code, block):
-            column = block.start + position
+            column = block.at(position)
             totals = {y: code.variable(identity_of(y), column.lanes) for y in self._down}
             for share in code.loop(self._shares):
                 for y, total in totals.items():

@@ -10,13 +10,14 @@ from functools import cache
 from importlib.resources import files
 from typing import NamedTuple
 
-from gradir.ir import Node, Op, Target
+from gradir.ir import Dim, Node, Op, Target
 from gradir.ops.gather import ScatterAdd
 from gradir.ops.products import MatMul
 from gradir.passes.fusion.nests import Fused, Nest
 from gradir.passes.lowering.channels_last import Depthwise, Tiled
-from gradir.runtime.bridge import Entry, Stage, bridge_library
+from gradir.runtime.bridge import Entry, SizeTable, Stage, bridge_library
 from gradir.runtime.codegen.evaluation import Routine
+from gradir.runtime.codegen.loops import Buffer
 from gradir.runtime.compiler import Compiler, Symbol, ToolchainError
 from gradir.runtime.cores import allowed_cores
 from gradir.runtime.cpu.depthwise import schedule_depthwise
@@ -60,8 +61,9 @@ class CpuToolchain:
         with ThreadPoolExecutor(len(allowed_cores())) as pool:
             loaded = pool.map(lambda batch: self._load(batch, vectors), _batches(texts))
             symbols = {text: symbol for batch in loaded for text, symbol in batch.items()}
+        table = SizeTable()
         return {
-            node: _entry(node, [rendered[nest.signature] for nest in _nests(node)], symbols)
+            node: _entry(node, [rendered[nest.signature] for nest in _nests(node)], symbols, table)
             for node in nodes
         }
 
@@ -111,24 +113,30 @@ def _nests(node: Node) -> tuple[Nest, ...]:
     return node.op.nests
 
 
-def _entry(node: Node, rendered: Sequence[Rendered], symbols: Mapping[str, Symbol]) -> Entry:
+def _entry(
+    node: Node, rendered: Sequence[Rendered], symbols: Mapping[str, Symbol], table: SizeTable
+) -> Entry:
     """The nests run one after another, and so share the scratch memory."""
-    stages, scratch_bytes, next_result = [], 0, len(node.inputs)
+    stages, next_result = [], len(node.inputs)
+    ends: dict[Dim, None] = {0: None}
     for nest, (routine, sources) in zip(_nests(node), rendered, strict=True):
-        places = {
+        places: dict[Buffer, tuple[int, Dim]] = {
             b: (place, 0) for b, place in zip(routine.inputs.values(), nest.operands, strict=True)
         }
         places |= {b: (place, 0) for place, b in enumerate(routine.results.values(), next_result)}
         next_result += len(routine.results)
-        end = 0
+        end: Dim = 0
         for buffer in routine.scratch:
             places[buffer] = len(node.inputs) + len(node.outputs), end
             end += ceiling(buffer.nbytes, _ALIGNMENT) * _ALIGNMENT
-        scratch_bytes = max(scratch_bytes, end)
+        ends[end] = None
         for function, source in zip(routine.functions, sources, strict=True):
             buffers, sizes = [places[b] for b in source.buffers], [b.nbytes for b in source.locals]
-            stages.append(Stage(symbols[source.text], function.task.extent, buffers, sizes))
-    return Entry(node, stages=stages, scratch_bytes=scratch_bytes)
+            tasks = function.task.extent
+            stages.append(Stage(symbols[source.text], tasks, buffers, sizes, source.sizes))
+    fixed = max(end for end in ends if isinstance(end, int))
+    scratch_bytes = fixed + sum(end for end in ends if not isinstance(end, int))
+    return Entry(node, stages=stages, scratch_bytes=scratch_bytes, table=table)
 
 
 def _batches(texts: Iterable[str]) -> Iterator[list[str]]:

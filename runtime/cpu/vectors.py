@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, overload
 
-from gradir.ir import Index, Scalar
-from gradir.ir.indices import IndexLike, Lane
-from gradir.ir.scalars import call, not_negative, select
+from gradir.ir import Dim, Index, Scalar
+from gradir.ir.dims import ceil_divide
+from gradir.ir.indices import IndexLike, Lane, PartialLane
+from gradir.ir.scalars import all_of, call, not_negative, select
+from gradir.ir.spans import content, estimate, is_at_most
 from gradir.runtime.codegen.loops import Builder, FirstLane, Shuffle
 
 
@@ -16,11 +19,11 @@ class Block(NamedTuple):
     """One of the ranges of `size` that [0, total) is cut into. The last may be shorter."""
 
     number: Index
-    size: int
-    total: int
+    size: Dim
+    total: Dim
 
     @classmethod
-    def whole(cls, total: int) -> Block:
+    def whole(cls, total: Dim) -> Block:
         return cls(Index(), total, total)
 
     @property
@@ -29,7 +32,13 @@ class Block(NamedTuple):
 
     def at(self, position: Index) -> Index:
         """A position within the block, counted from the start of all."""
-        return self.start + position
+        index = self.start + position
+        if isinstance(self.total, int):
+            return index
+        # Only its range can tell a reshape that the position stays within a row.
+        first, lanes = index.uniform_part, index - index.uniform_part
+        step = math.gcd(*map(content, (self.total, first.constant, *first.terms.values())))
+        return (first // step).assumed(ceiling(self.total - lanes.high, step)) * step + lanes
 
     @property
     def length(self) -> Index:
@@ -49,18 +58,21 @@ class Vectors:
     def lane(self) -> Index:
         return Index.of(Lane(self.lanes))
 
-    def padded(self, count: int) -> int:
+    def padded(self, count: Dim) -> Dim:
         return ceiling(count, self.lanes) * self.lanes
 
     def across(self, code: Builder, block: Block) -> Iterator[Index]:
         """The positions within a block, a vector at a time. Only the last block has a rest."""
-        assert block.size % self.lanes == 0 or block.size >= block.total
+        is_whole = is_at_most(block.total, block.size)
+        assert is_whole or block.size % self.lanes == 0
         for vector in code.loop(block.length // self.lanes):
             yield vector * self.lanes + self.lane
         if rest := block.total % self.lanes:
-            last, start = divmod(block.total - rest, block.size)
-            for _ in code.when(not_negative(block.number - last)):
-                yield Index.of(Lane(rest)) + start
+            last = 0 if is_whole else (block.total - rest) // block.size
+            is_due = all_of([not_negative(block.number - last), not_negative(Index(rest - 1))])
+            for _ in code.when(is_due):
+                lane = Lane(rest) if isinstance(rest, int) else PartialLane(rest, self.lanes)
+                yield Index.of(lane) + (block.total - rest - last * block.size)
 
     def covering(self, code: Builder, length: IndexLike) -> Iterator[Index]:
         """Whole vectors, for arrays that are padded to them."""
@@ -69,7 +81,8 @@ class Vectors:
 
     def masked(self, value: Scalar, position: Index, fill: Scalar) -> Scalar:
         """`value` in the lanes that `position` uses, and `fill` in the others."""
-        return select(not_negative(position.lanes - 1 - self.lane), value, fill)
+        last = (position - position.uniform_part).high
+        return select(not_negative(last - self.lane), value, fill)
 
     def fold(self, vector: Scalar, combine: Callable[[Scalar, Scalar], Scalar]) -> Scalar:
         """All lanes as one value."""
@@ -98,9 +111,20 @@ def multiply_add(a: Scalar, b: Scalar | float, total: Scalar | None) -> Scalar:
     return a * b if total is None else call("fma", a, b, total)
 
 
-def ceiling(total: int, size: int) -> int:
+@overload
+def ceiling(total: int, size: int) -> int: ...
+@overload
+def ceiling(total: Dim, size: Dim) -> Dim: ...
+def ceiling(total: Dim, size: Dim) -> Dim:
     """How many blocks of `size` cover `total`."""
-    return -(-total // size)
+    return 1 if total == size else ceil_divide(total, size)
+
+
+def even_block(total: Dim, limit: int, step: int = 1) -> int:
+    """A size of at most about `limit` that cuts `total` into nearly equal blocks."""
+    typical = estimate(total)
+    size = ceiling(ceiling(typical, ceiling(typical, limit)), step) * step
+    return min(size, total) if isinstance(total, int) else size
 
 
 def odd_lines(count: int) -> int:

@@ -48,9 +48,9 @@ def fused_code(node: Node, known: dict[Hashable, Rendered]) -> NodeCode:
         next_result += len(routine.results)
         for buffer in routine.scratch:
             places[buffer] = scratch, scratch_bytes
-            scratch_bytes += ceiling(buffer.nbytes, ALIGNMENT) * ALIGNMENT
+            scratch_bytes += ceiling(int(buffer.nbytes), ALIGNMENT) * ALIGNMENT
         for parts, function, source in zip(launches, routine.functions, sources, strict=False):
-            parts.append(_Part(source, function.task.extent, places))
+            parts.append(_Part(source, int(function.task.extent), places))
     return NodeCode([_grid(parts) for parts in launches if parts], scratch_bytes)
 
 

@@ -85,7 +85,7 @@ def render(function: Function, lanes: int, is_large: bool) -> Source:
         kind = storage_name(buffer.dtype)
         if buffer in function.locals:
             head.append(f"  {kind} *const {name} = ({kind} *)(shared + {shared_bytes});")
-            shared_bytes += -(-buffer.nbytes // ALIGNMENT) * ALIGNMENT
+            shared_bytes += -(-int(buffer.nbytes) // ALIGNMENT) * ALIGNMENT
         else:
             given.append(buffer)
             parameters.append(f"{'const ' * (buffer not in renderer.written)}{kind} *{name}, ")

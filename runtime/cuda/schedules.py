@@ -13,7 +13,7 @@ from gradir.ir.dims import static_shape
 from gradir.ir.indices import unravel
 from gradir.ir.scalars import all_of, not_negative
 from gradir.ops.shape import Transpose
-from gradir.passes.fusion.nests import Level, Nest, is_reduction
+from gradir.passes.fusion.nests import Domain, Level, Nest, is_reduction
 from gradir.runtime.codegen.evaluation import Evaluator, Routine
 from gradir.runtime.codegen.loops import Buffer, Builder, Variable
 from gradir.runtime.cuda.blocks import (
@@ -57,7 +57,8 @@ class _Schedule:
     """A first launch visits the domain. A second one finishes the blocks' partial reductions."""
 
     def __init__(self, routine: Routine) -> None:
-        self.routine, self.nest, self.domain = routine, routine.nest, routine.nest.domain
+        self.routine, self.nest = routine, routine.nest
+        self.domain = Domain(*static_shape(routine.nest.domain))
         self.lanes = math.gcd(_widest_vector(self.nest), self.vectorized_length())
         self.unroll = max(min(_MOST_UNROLLED_NODES // len(self.nest.body.nodes), 4), 1)
         self.partials: dict[Tensor, Buffer] = {}
@@ -100,7 +101,7 @@ class _Schedule:
 
     def finish_totals(self, code: Builder) -> None:
         reductions, values = self.nest.reductions(Level.TOTAL), Evaluator(self.routine)
-        totals, count = accumulators(code, reductions, 1), self.partials[reductions[0]].size
+        totals, count = accumulators(code, reductions, 1), int(self.partials[reductions[0]].size)
         for turn in turns(code, ceiling(count, THREADS), 8):
             at = Position.within(turn * THREADS + THREAD_INDEX, count)
             for y, total in totals.items():
@@ -233,12 +234,12 @@ def _compute_all(code: Builder, values: Evaluator, members: Iterable[Tensor], at
 def _narrowest_element(nest: Nest) -> int:
     """The bytes of an element, in the narrowest of the nest's large arrays."""
     arrays = [*nest.body.inputs.values(), *nest.results]
-    large = (x for x in arrays if 4 * int(x.size) >= nest.domain.size)
+    large = (x for x in arrays if 4 * int(x.size) >= int(nest.domain.size))
     return max(min((x.dtype.itemsize for x in large), default=4), ALIGNMENT // _MOST_LANES)
 
 
 def _widest_vector(nest: Nest) -> int:
-    return ALIGNMENT // _narrowest_element(nest) if nest.domain.size >= LEAST_VECTORIZED else 1
+    return ALIGNMENT // _narrowest_element(nest) if int(nest.domain.size) >= LEAST_VECTORIZED else 1
 
 
 def _power_of_two(least: int) -> int:

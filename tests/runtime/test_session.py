@@ -119,7 +119,8 @@ def test_the_cache_keeps_the_most_recent_shapes(monkeypatch):
         return build(graph, *others)
 
     monkeypatch.setattr(program, "build_executable", record)
-    monkeypatch.setattr(program, "_CACHED_SHAPES", 2)
+    monkeypatch.setattr(program, "_CACHED_PLANS", 2)
+    monkeypatch.setattr(session._program._policy, "_fixed_plans", None)
     for size in [1, 2, 1, 3, 1, 2]:
         session.run({"x": np.ones(size)})
     assert (compiled, session.state["total"]) == ([1, 2, 3, 2], 10)

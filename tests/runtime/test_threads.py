@@ -8,7 +8,7 @@ from gradir.runtime import program
 
 def test_one_inference_session_serves_threads_with_their_own_shapes(monkeypatch):
     """More shapes than are kept, so that some are dropped while another thread still runs them."""
-    monkeypatch.setattr(program, "_CACHED_SHAPES", 3)
+    monkeypatch.setattr(program, "_CACHED_PLANS", 3)
     weights = np.random.default_rng(0).normal(size=(24, 17)).astype("float32") / 5
     y = gr.tanh(gr.input("x", ("batch", 24)) @ gr.parameter("w", weights))
     session = gr.compile(gr.Graph({"y": y}))

@@ -9,10 +9,14 @@ import pytest
 
 import gradir as gr
 from gradir.ir import transform
+from gradir.ir.binding import size_names
+from gradir.ir.dims import evaluate_dim
 from gradir.ir.leaves import NamedLeaf
 from gradir.runtime.bridge import Entry
 from gradir.runtime.cpu import toolchain
 from gradir.runtime.cpu.vectors import Vectors
+from gradir.runtime.executable import Executable
+from gradir.runtime.varying import sizes_of
 
 
 def side_by_side(graphs):
@@ -33,6 +37,14 @@ def side_by_side(graphs):
 
 def compiled(graph, kernels="generated", **options):
     return gr.compile(graph, device="cpu", kernels=kernels, **options)
+
+
+def dynamic(graph, kernels="generated", **options):
+    """A session that behaves as if all its named sizes had varied already, each on its own."""
+    session, names = compiled(graph, kernels, **options), size_names(graph.inputs)
+    samples = (sizes_of({k: 3 + n + i for i, k in enumerate(names)}) for n in range(3))
+    session._size_logs["run"].samples = tuple(samples) if names else ()
+    return session
 
 
 def normal_feeds(graph, seed=0):
@@ -60,13 +72,27 @@ def exact_arrays(monkeypatch):
     """For `make test-sanitized`: onnxruntime's arenas would hide an overrun."""
     if "GRADIR_EXACT_ARRAYS" in os.environ:
         monkeypatch.setattr(toolchain, "_entry", _entry_on_copies)
+        with_sizes = Executable.with_sizes
+
+        def record(self, feeds, sizes):
+            _sizes.update(sizes)
+            return with_sizes(self, feeds, sizes)
+
+        monkeypatch.setattr(Executable, "with_sizes", record)
 
 
-def _entry_on_copies(node, rendered, functions):
+_sizes = {}
+"""Those of the run of a dynamic plan that is under way."""
+
+
+def _entry_on_copies(node, rendered, functions, table):
     """Every array is allocated alone, and what a kernel has not written yet is NaN."""
 
+    def value(dim):
+        return int(evaluate_dim(dim, _sizes))
+
     def allocate(buffer):
-        return np.full(buffer.nbytes, 0xFF, np.uint8)
+        return np.full(value(buffer.nbytes), 0xFF, np.uint8)
 
     def pointers(arrays):
         return (ctypes.c_void_p * len(arrays))(*(array.ctypes.data for array in arrays))
@@ -77,13 +103,18 @@ def _entry_on_copies(node, rendered, functions):
             buffers = [*routine.inputs.values(), *routine.results.values(), *routine.scratch]
             arrays = {buffer: allocate(buffer) for buffer in buffers}
             for buffer, place in zip(routine.inputs.values(), nest.operands, strict=True):
-                ctypes.memmove(arrays[buffer].ctypes.data, addresses[place], buffer.nbytes)
+                ctypes.memmove(arrays[buffer].ctypes.data, addresses[place], arrays[buffer].size)
             for function, source in zip(routine.functions, sources, strict=True):
-                run = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3)(functions[source.text].address)
-                for task in reversed(range(function.task.extent)):
+                run = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4)(functions[source.text].address)
+                sizes = np.array([value(dim) for dim in source.sizes], np.int64)
+                given = pointers([arrays[buffer] for buffer in source.buffers])
+                for task in reversed(range(value(function.task.extent))):
                     own = list(map(allocate, source.locals))
-                    run(pointers([arrays[b] for b in source.buffers]), pointers(own), task)
+                    run(given, pointers(own), sizes.ctypes.data, task)
             for buffer in routine.results.values():
-                ctypes.memmove(next(results), arrays[buffer].ctypes.data, buffer.nbytes)
+                ctypes.memmove(next(results), arrays[buffer].ctypes.data, arrays[buffer].size)
+            overwritten = zip(nest.members, routine.inputs.values(), nest.operands, strict=False)
+            for _, buffer, place in overwritten if nest.overwrites else ():
+                ctypes.memmove(addresses[place], arrays[buffer].ctypes.data, arrays[buffer].size)
 
-    return Entry(node, launch=launch)
+    return Entry(node, launch=launch, table=table)
