@@ -19,6 +19,7 @@ from gradir.passes.fusion.rules import FusionRules
 from gradir.passes.kernels import choose_cpu_kernels
 from gradir.passes.kernels.pools import pool_by_masks
 from gradir.passes.layout import choose_layouts
+from gradir.passes.layout.unit_axes import drop_unit_batches
 from gradir.passes.lowering.anchors import CPU_FUSION
 from gradir.passes.lowering.bounds import check_indices
 from gradir.passes.lowering.committing import commit_in_place
@@ -61,6 +62,11 @@ def backend_for(target: Target) -> Backend:
     return replace(_BACKENDS[target.kind], target=target)
 
 
+def _simplify(graph: Graph) -> Graph:
+    """How every backend's passes start."""
+    return simplify(drop_unit_batches(graph))
+
+
 def _choose_atrous_form(graph: Graph, options: Options) -> Graph:
     if options.atrous == "auto":
         return fuse_where_faster(graph, options.chooser)
@@ -94,7 +100,7 @@ def _fusion(
     }
 
 
-_SIMPLIFY: Pipeline = {"simplify": lambda graph, options: simplify(expand_for_onnx(graph))}
+_SIMPLIFY: Pipeline = {"simplify": lambda graph, options: _simplify(expand_for_onnx(graph))}
 _PORTABLE_FORMS: Pipeline = {
     "atrous": _choose_atrous_form,
     "forms": lambda graph, options: choose_forms_by(graph, options.chooser),
@@ -121,7 +127,7 @@ CPU_BACKEND = Backend(
         **_MEMORY,
     },
     generated_passes={
-        "simplify": lambda graph, options: simplify(expand_composites(graph, AttentionOp)),
+        "simplify": lambda graph, options: _simplify(expand_composites(graph, AttentionOp)),
         "atrous": _absorb_rates,
         "forms": lower_convolutions,
         "pools": without_options(lower_pools),
@@ -140,7 +146,7 @@ CUDA_BACKEND = Backend(
     generates_for_any_size=False,
     portable_passes={**_SIMPLIFY, **_PORTABLE_FORMS, **_MEMORY},
     generated_passes={
-        "simplify": without_options(simplify),
+        "simplify": without_options(_simplify),
         "attention": without_options(attend_in_cudnn),
         "atrous": _time_atrous_forms,
         "forms": without_options(cuda.lower_convolutions),

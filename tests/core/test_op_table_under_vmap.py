@@ -1,5 +1,7 @@
 """Every row of the op table under vmap, against a loop over the examples."""
 
+from functools import lru_cache
+
 import numpy as np
 import pytest
 
@@ -39,6 +41,12 @@ def graph_of(results, inputs):
     return gr.Graph({f"y{i}": y for i, y in enumerate(results)}, inputs=inputs)
 
 
+@lru_cache(maxsize=1)
+def one_example(row):
+    inputs = row.inputs("float64")
+    return graph_of(with_derivatives(row)(*inputs), inputs)
+
+
 class Case:
     """The row with the examples along these axes of its operands, or with shared operands."""
 
@@ -73,8 +81,7 @@ class Case:
         return graph_of(found, inputs), [self.by_name[x.name] for x in floats]
 
     def by_loop(self):
-        inputs = self.row.inputs(self.dtype)
-        graph = graph_of(with_derivatives(self.row)(*inputs), inputs)
+        graph = one_example(self.row)
         if COUNTER in graph.updates:
             return self.by_scan()
         results = [evaluate(graph, feeds).values() for feeds in self.examples]

@@ -54,3 +54,22 @@ def test_a_tensor_met_in_two_orders_keeps_its_transposition():
     x = gr.input("x", (3, 3, 2), "float64")
     z = gr.exp(x.transpose(0, 2, 1))
     assert transposes(checked_layouts(gr.Graph({"y": (z + z.T).transpose(0, 2, 1)}))) >= 1
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_model_mapped_over_batches_of_one_gets_the_plan_of_a_whole_batch(device):
+    first, second = nn.Conv2d("first", 3, 4, 3, seed=0), nn.Conv2d("second", 8, 2, 3, seed=0)
+
+    def model(x):
+        y = nn.relu(first(x))
+        y = gr.pad(gr.concatenate([y, gr.sin(y)], 3), [(0, 0), (1, 0), (0, 2), (0, 0)])
+        return gr.tanh(second(y - y.max((1, 2), keepdims=True)))
+
+    x = gr.input("x", (5, 6, 7, 3))
+    whole, mapped = (gr.Graph({"y": f(x)}) for f in (model, gr.vmap(lambda x: model(x[None])[0])))
+    ours, wanted = (gr.plan(g, device=device, kernels="generated") for g in (mapped, whole))
+    assert (ours.launches, ours.bytes_moved) == (wanted.launches, wanted.bytes_moved)
+    optimized = gr.optimize(mapped, device=device)
+    assert str(gr.optimize(optimized, device=device)) == str(optimized)
+    feeds = {"x": np.random.default_rng(0).normal(size=x.shape)}
+    assert_all_close(evaluate(optimized, feeds), evaluate(whole, feeds))
