@@ -16,6 +16,7 @@ import onnxruntime as ort
 from gradir.ir import OptionError, require_choice
 from gradir.ir.errors import DeviceError, OutOfMemoryError
 from gradir.ir.options import require_count
+from gradir.onnx.serializing import with_weights_as_inputs
 from gradir.passes.backends import CPU_BACKEND, Backend
 from gradir.passes.memory.modes import format_size
 from gradir.runtime.cores import default_threads
@@ -176,11 +177,16 @@ def output_types(model: bytes) -> list[tuple[str, list[int | str | None]]] | Non
 
 def load_problem(model: Path) -> str | None:
     """Why onnxruntime cannot load the file, or None."""
-    try:
-        open_session(model, CPU_BACKEND, Settings(threads=1))
-    except Exception as error:  # onnxruntime's errors share no base class
-        return str(error).rpartition(" : ")[2].replace(str(model), model.name).strip()
-    return None
+
+    def problem(source: bytes | Path) -> str | None:
+        try:
+            open_session(source, CPU_BACKEND, Settings(threads=1))
+        except Exception as error:  # onnxruntime's errors share no base class
+            return str(error).rpartition(" : ")[2].replace(str(model), model.name).strip()
+        return None
+
+    # It would copy the weights twice. But some ops take theirs only as constants.
+    return problem(with_weights_as_inputs(model)) and problem(model)
 
 
 @cache

@@ -16,7 +16,7 @@ from gradir.files import Content
 from gradir.ir import Array, TensorType
 from gradir.ir.arrays import blocks
 from gradir.ir.types import type_of_array
-from gradir.onnx.reading import byte_count, read_bytes, refer_to, tensors_in
+from gradir.onnx.reading import byte_count, read_bytes, read_model, refer_to, tensors_in
 from gradir.onnx.splicing import RAW_DATA, Field, Piece, delimited, splice
 
 MAX_INLINE_BYTES = 1_800_000_000  # protobuf ends at 2 GiB, and the nodes need room too
@@ -105,6 +105,19 @@ def inline_chunks(model: ModelProto, stubs: Stubs) -> Iterator[bytes | memoryvie
         return message.find(b"location", field.start, field.end) >= 0
 
     return _chunks(splice(message, may_hold_stub, fill))
+
+
+def with_weights_as_inputs(path: Path) -> bytes:
+    """The model in a file, with an input in the place of each large initializer."""
+    model = read_model(path)
+    graph, listed = model.graph, {value.name for value in model.graph.input}
+    for place, tensor in reversed(list(enumerate(graph.initializer))):
+        if tensor.data_location == TensorProto.EXTERNAL and byte_count(tensor) > 16 * _SMALL_BYTES:
+            if tensor.name not in listed:
+                value = helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
+                graph.input.append(value)
+            del graph.initializer[place]
+    return b"".join(inline_chunks(model, Stubs(path.parent)))
 
 
 def _stubs_in(model: ModelProto) -> list[TensorProto]:
