@@ -130,6 +130,7 @@ from gradir.ops import (
     var,
     vmap,
     where,
+    while_loop,
     zeros,
     zeros_like,
 )
@@ -276,6 +277,7 @@ __all__ = [
     "view",
     "vmap",
     "where",
+    "while_loop",
     "zeros",
     "zeros_like",
 ]

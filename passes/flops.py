@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from gradir.ir import Composite, Dim, Node, Tensor, product, upstream
-from gradir.ir.dims import max_dim
+from gradir.ir.dims import max_dim, substitute
 from gradir.ir.leaves import placeholder
 from gradir.ops.activation import AlongAxis
 from gradir.ops.branching import Cond
@@ -20,6 +20,8 @@ from gradir.ops.kernel import Kernel
 from gradir.ops.looping import Scan
 from gradir.ops.products import MatMul
 from gradir.ops.reduction import Reduction
+from gradir.ops.sizing import BindSize
+from gradir.ops.while_loops import While
 from gradir.ops.window import Window
 
 _PER_SOFTMAX_ELEMENT = 5  # maximum, difference, exponential, sum and quotient
@@ -37,6 +39,10 @@ def node_flops(node: Node) -> Dim:
     match node.op:
         case Scan(body=body, length=length):
             return length * count_flops(body.nodes)
+        case While(body):  # how many steps it takes is not known, so one is counted
+            return count_flops(body.nodes)
+        case BindSize(body) as op:
+            return substitute(count_flops(body.nodes), {str(op.size): 1})
         case Cond(if_true, if_false):
             return max_dim(count_flops(if_true.nodes), count_flops(if_false.nodes))
         case Kernel() if isinstance(node.op, Composite):  # its operands are of all types

@@ -11,6 +11,7 @@ from gradir.ir.leaves import placeholder
 from gradir.ir.traversal import nested_nodes
 from gradir.ops.batch_axis import merge_examples
 from gradir.ops.batching import as_mapped, batch_tensors
+from gradir.ops.sizing import BindSize
 from gradir.ops.slicing import slice_axis
 
 CHUNK_BYTES = 8 << 20
@@ -57,4 +58,5 @@ def _bytes_from(source: Tensor, results: Sequence[Tensor]) -> Dim:
     stored = [y for node in inner if Trait.VIEW not in node.op.traits for y in node.outputs]
     # A size that only comes to light on the way cannot decide the chunks.
     unknown = {name.text: 1 for node in inner if node.inputs for name in node.bound_sizes()}
+    unknown |= {str(node.op.size): 1 for node in inner if isinstance(node.op, BindSize)}
     return substitute(sum(y.size * y.dtype.itemsize for y in stored), unknown)

@@ -1,4 +1,4 @@
-"""The gradients of cond and scan, which are a cond and a scan of their bodies' gradients."""
+"""The gradients of control flow, which are control flow over their bodies' gradients."""
 
 from __future__ import annotations
 
@@ -9,12 +9,14 @@ from typing import Any
 from gradir import ops
 from gradir.autodiff.reverse import pull_back_or_zeros
 from gradir.autodiff.sweep import depending_on
-from gradir.ir import Graph, Tensor, register_gradient
+from gradir.ir import INT64, Graph, Tensor, TensorType, register_gradient
 from gradir.ir.graph import body_graph
-from gradir.ir.leaves import placeholder
+from gradir.ir.leaves import placeholder, placeholders
 from gradir.ir.rewrite import substitute_tensors
 from gradir.ops.branching import Cond
 from gradir.ops.looping import Scan
+from gradir.ops.sizing import BindSize, bind_size, unused_size
+from gradir.ops.while_loops import While
 
 Gradients = Sequence[Tensor | None]
 
@@ -67,6 +69,45 @@ def _scan_gradient(
     return list(map((by_carry | by_sequences | by_captures).get, range(len(operands))))
 
 
+@register_gradient(While)
+def _while_gradient(
+    op: While,
+    g: Any,
+    y: Any,
+    limit: Tensor,
+    going: Tensor,
+    *operands: Tensor,
+    wanted: Sequence[bool],
+) -> Gradients:
+    """That of a scan of just the steps that ran. The condition has no part in it."""
+    gs, steps, cut = per_output(g), per_output(y)[0], op.carried
+    scan = op.as_scan(unused_size(op.body))
+    numbering = TensorType(INT64, (scan.length,))
+    positions, *inputs = placeholders([numbering, *(x.type for x in operands)])
+    body = body_graph([positions, *inputs], scan.apply(*inputs[:cut], positions, *inputs[cut:]))
+    of_scan = _needed_operands(scan, gs, [*wanted[2 : cut + 2], False, *wanted[cut + 2 :]])
+    needed = [index - (index > cut) for index in of_scan]
+    found = _pull_back_sized(body, steps, operands, gs, needed)
+    for index, gradient in enumerate(gs[:cut]):
+        if gradient is not None and index in found:
+            found[index] = ops.where(steps > 0, found[index], gradient)
+    return [None, None, *map(found.get, range(len(operands)))]
+
+
+@register_gradient(BindSize)
+def _bind_size_gradient(
+    op: BindSize, g: Any, y: Any, n: Tensor, *captures: Tensor, wanted: Sequence[bool]
+) -> Gradients:
+    gs = per_output(g)
+    seeded = {index for index, gradient in enumerate(gs) if gradient is not None}
+    flows = _flows(op.body)
+    needed = [i for i in range(len(captures)) if wanted[i + 1] and flows[i + 1] & seeded]
+    return [
+        None,
+        *map(_pull_back_sized(op.body, n, captures, gs, needed).get, range(len(captures))),
+    ]
+
+
 def per_output(value: Any) -> tuple[Any, ...]:
     """A rule's `g` or `y` as a tuple, for an op whose number of outputs varies."""
     return value if isinstance(value, tuple) else (value,)
@@ -113,3 +154,20 @@ def _pull_back_body(
             actual[stand_in] = g
     found = pull_back_or_zeros(seeds, [inputs[index] for index in needed])
     return dict(zip(needed, substitute_tensors(found, actual), strict=True))
+
+
+def _pull_back_sized(
+    body: Graph, n: Tensor, captures: Sequence[Tensor], gs: Gradients, needed: Sequence[int]
+) -> dict[int, Tensor]:
+    """The gradients by the needed captures of a body that `BindSize` runs at the size `n`."""
+    if not needed:
+        return {}
+    positions, *inputs = placeholders(x.type for x in body.inputs.values())
+    actual = dict(zip(inputs, captures, strict=True))
+    seeds: list[Tensor | None] = [None] * len(gs)
+    for index, (result, g) in enumerate(zip(body.outputs.values(), gs, strict=True)):
+        if g is not None:
+            actual[stand_in := placeholder(g.type, f"gradient_{index}")] = g
+            seeds[index] = stand_in.reshape(result.shape)  # a stack's length has an outer name
+    found = _pull_back_body(body, [positions, *inputs], seeds, [index + 1 for index in needed])
+    return dict(zip(needed, bind_size(n, positions, actual, list(found.values())), strict=True))

@@ -103,3 +103,4 @@ from gradir.ops.trigonometry import (
     sinh,
     tan,
 )
+from gradir.ops.while_loops import while_loop

@@ -5,17 +5,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from gradir.ir import Dim, Graph, Tensor, TensorType, register_batching
+from gradir.ir import Dim, Graph, ShapeError, Tensor, TensorType, register_batching
 from gradir.ir.graph import body_graph
 from gradir.ir.leaves import placeholders
 from gradir.ops import reduction
 from gradir.ops.batch_axis import count_examples, repeat_for_each, with_example_rank
-from gradir.ops.batching import batch_body, is_mapped
+from gradir.ops.batching import batch_body, batch_by_loop, is_mapped
+from gradir.ops.bodies import types_of
 from gradir.ops.branching import Cond, cond
 from gradir.ops.elementwise import stop_gradient, where
 from gradir.ops.gather import take
 from gradir.ops.looping import Scan
 from gradir.ops.shape import swapaxes, zeros
+from gradir.ops.sizing import BindSize
+from gradir.ops.while_loops import While, while_loop
 
 
 @register_batching(Cond)
@@ -80,6 +83,62 @@ def _batch_scan(op: Scan, *operands: Tensor, mapped: Sequence[bool]) -> Sequence
     outputs = replace(op, body=body_graph(inputs, results)).apply(*first, *sequences, *captures)
     stacks = list(zip(outputs, _mapped_results(op.body, results), strict=True))[op.carried :]
     return [*outputs[: op.carried], *(swapaxes(y, 0, 1) if m else y for y, m in stacks)]
+
+
+@register_batching(While)
+def _batch_while(
+    op: While, limit: Tensor, going: Tensor, *operands: Tensor, mapped: Sequence[bool]
+) -> Sequence[Tensor]:
+    count = count_examples([limit, going, *operands], mapped)
+    first, captures = operands[: op.carried], operands[op.carried :]
+    carry, inputs, results = _settle_carry(op.body, first, [x.type for x in captures], count)
+    if limit.ndim or going.ndim or results[-1].ndim:
+        return _until_all_stop(op, limit, going, operands, count)
+    outputs = replace(op, body=body_graph(inputs, results)).apply(limit, going, *carry, *captures)
+    stacks = list(zip(outputs, _mapped_results(op.body, results), strict=False))[op.carried :]
+    return [*outputs[: op.carried], *(swapaxes(y, 0, 1) if m else y for y, m in stacks)]
+
+
+def _until_all_stop(
+    op: While, limit: Tensor, going: Tensor, operands: Sequence[Tensor], count: Dim
+) -> list[Tensor]:
+    """One loop for examples that stop at different steps. Each keeps its carry from then on."""
+    if len(op.body.outputs) > op.carried + 1:
+        raise ShapeError(
+            f"cannot vmap a loop whose number of rows, {op.length}, may differ between examples"
+        )
+
+    def step(state: Sequence[Tensor]) -> list[Tensor]:
+        running, *carry = state
+        safe = _operands_for(running, op.body, [*carry, *operands[op.carried :]])
+        *results, goes_on = _mapped_where(
+            [True] * (op.carried + 1), op.body, batch_body(op.body, safe, count), count
+        )
+        carry = [_select(running, new, old) for new, old in zip(results, carry, strict=True)]
+        return [running & goes_on & (carry[0] < limit), *carry]
+
+    formal = list(op.body.inputs.values())
+    first = _all_examples(operands[: op.carried], formal, count)
+    starts = going & (first[0] < limit)
+    last: list[Tensor] = while_loop(lambda state: reduction.any(state[0]), step, [starts, *first])
+    return last[1:]
+
+
+def _all_examples(tensors: Sequence[Tensor], formal: Sequence[Tensor], count: Dim) -> list[Tensor]:
+    pairs = zip(tensors, formal, strict=False)
+    return [x if is_mapped(x, old) else repeat_for_each(x, count) for x, old in pairs]
+
+
+@register_batching(BindSize)
+def _batch_bind_size(
+    op: BindSize, n: Tensor, *captures: Tensor, mapped: Sequence[bool]
+) -> Sequence[Tensor]:
+    """Examples whose sizes differ share no tensor, so they take their turns."""
+    if mapped[0]:
+        return batch_by_loop(op, n, *captures, mapped=mapped)
+    count = count_examples([n, *captures], mapped)
+    inputs = placeholders([types_of(op.body.inputs)[0], *(x.type for x in captures)])
+    return BindSize(body_graph(inputs, batch_body(op.body, inputs, count))).apply(n, *captures)
 
 
 def _settle_carry(

@@ -104,7 +104,7 @@ def _batch_expansion(op: Composite, *operands: Tensor, mapped: Sequence[bool]) -
     return batch_tensors(op.expansion(*examples), actual, count_examples(operands, mapped))
 
 
-def _batch_by_loop(op: Op, *operands: Tensor, mapped: Sequence[bool]) -> Sequence[Tensor]:
+def batch_by_loop(op: Op, *operands: Tensor, mapped: Sequence[bool]) -> Sequence[Tensor]:
     def step(_: None, elements: Mapping[int, Tensor]) -> tuple[None, Sequence[Tensor]]:
         return None, op.apply(*(elements.get(index, x) for index, x in enumerate(operands)))
 
@@ -118,7 +118,7 @@ _RULES_BY_TRAIT = {
     Trait.REDUCES | Trait.ALONG_AXES: BatchingRule.of(_batch_along_axes),
     Trait.NORMALIZES: BatchingRule.of(_batch_normalization),
 }
-_EXPANSION, _LOOP = BatchingRule.of(_batch_expansion), BatchingRule.of(_batch_by_loop)
+_EXPANSION, _LOOP = BatchingRule.of(_batch_expansion), BatchingRule.of(batch_by_loop)
 
 
 @register_batching(Assign)

@@ -66,12 +66,7 @@ class Scan(Op):
         if list(operands) != [*carry, *map(self._stacked, elements), *captures]:
             raise ShapeError(f"the body of a scan of {self.length} steps does not take {operands}")
         results = types_of(self.body.outputs)
-        for before, after in zip(carry, results, strict=False):
-            if before != after:
-                raise (ShapeError if before.dtype == after.dtype else DTypeError)(
-                    f"scan's step must keep the carry's type, but turns {before} into {after}",
-                    hint="give the first value the full shape and the element type",
-                )
+        require_same_carry("scan's step", carry, results)
         return (*carry, *map(self._stacked, results[self.carried :]))
 
     def evaluate(self, *operands: Array) -> tuple[Array, ...]:
@@ -167,6 +162,17 @@ def scan(
     values = [always.get(node.inputs[-1], node.inputs[-1]) for node in effects]
     final = carry_effects(outputs[: len(results)], effects, values)
     return unflatten(init, final), unflatten(ys, final[len(first) :])
+
+
+def require_same_carry(
+    step: str, carry: Sequence[TensorType], results: Sequence[TensorType]
+) -> None:
+    for before, after in zip(carry, results, strict=False):
+        if before != after:
+            raise (ShapeError if before.dtype == after.dtype else DTypeError)(
+                f"{step} must keep the carry's type, but turns {before} into {after}",
+                hint="give the first value the full shape and the element type",
+            )
 
 
 def loop_positions() -> tuple[Tensor, ...]:

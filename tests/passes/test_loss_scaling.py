@@ -169,7 +169,7 @@ def test_a_rule_that_is_declared_linear_gets_the_scaled_gradient(linear, expecte
 def test_our_own_rules_are_declared_linear_unless_their_bodies_may_hold_a_users_rule():
     ours = {k: v for k, v in registered_gradients().items() if k.__module__.startswith("gradir.")}
     undeclared = {kind.__name__ for kind, rule in ours.items() if not rule.linear}
-    assert undeclared == {"Cond", "Scan", "CustomGradient"}
+    assert undeclared == {"Cond", "Scan", "While", "BindSize", "CustomGradient"}
 
 
 def test_gradients_by_inner_tensors_and_outputs_are_whole():
