@@ -16,6 +16,7 @@ from gradir.ir.traversal import nested_nodes
 from gradir.onnx import Export, export
 from gradir.onnx.export import has_next_state
 from gradir.onnx.serializing import Stubs
+from gradir.ops.branching import Misfit
 from gradir.ops.kernel import Kernel
 from gradir.passes.plan import Plan
 from gradir.runtime.bad_indices import find_bad_index
@@ -188,7 +189,14 @@ class Executable:
         raise_if_out_of_memory(error)
         is_on_host = self.plan.backend.is_host  # after a failure, a GPU may not give the feeds back
         bad_index = find_bad_index(self.source, None, feed) if is_on_host else None
-        return bad_index or FeedError(f"the graph cannot run on these inputs: {cause_of(error)}")
+        ops = (node.op for node in nested_nodes(self.source.nodes))
+        hints = (
+            f"one branch does not fit these sizes: {op.cause}"
+            for op in ops
+            if isinstance(op, Misfit)
+        )
+        cause = f"the graph cannot run on these inputs: {cause_of(error)}"
+        return bad_index or FeedError(cause, hint=next(hints, ""))
 
 
 def _export(plan: Plan, entries: Mapping[Node, Entry] | None) -> tuple[Export, Stubs]:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, NoReturn, Self
 
 from gradir.ir import (
     BOOL,
+    FLOAT32,
+    INT64,
     Array,
     Assign,
+    Dim,
     DTypeError,
     Emitter,
     Graph,
@@ -21,6 +24,8 @@ from gradir.ir import (
     TensorLike,
     TensorType,
 )
+from gradir.ir.graph import body_graph
+from gradir.ir.leaves import placeholders
 from gradir.ops.bodies import Trace, evaluate_body, types_of
 from gradir.ops.creation import as_operands, as_tensor, constant
 from gradir.ops.nesting import flatten, outline, unflatten
@@ -43,6 +48,24 @@ class Cond(Op):
                 raise error(f"the branches of cond must give the same types, not {a} and {b}")
         return results
 
+    def with_sizes(self, sizes: Mapping[str, Dim]) -> Self:
+        """The sizes need only fit one branch, since the other may not be taken."""
+        errors: list[ShapeError] = []
+
+        def sized(branch: Graph) -> Graph:
+            try:
+                return branch.with_sizes(sizes)
+            except ShapeError as error:
+                errors.append(error)
+                inputs = placeholders(x.with_sizes(sizes) for x in types_of(branch.inputs))
+                results = tuple(y.with_sizes(sizes) for y in types_of(branch.outputs))
+                return body_graph(inputs, Misfit(error.cause, results).apply())
+
+        op = self.map_bodies(sized)
+        if len(errors) > 1:
+            raise errors[0]
+        return op
+
     def evaluate(self, condition: Array, *captures: Array) -> tuple[Array, ...]:
         return tuple(evaluate_body(self.if_true if condition else self.if_false, captures))
 
@@ -53,6 +76,31 @@ class Cond(Op):
             condition,
             then_branch=emit.body(self.if_true, captures),
             else_branch=emit.body(self.if_false, captures),
+        )
+
+
+@dataclass(frozen=True)
+class Misfit(Op):
+    """Stands for a branch whose shapes do not fit the graph's sizes. A run that takes it fails."""
+
+    foldable: ClassVar[bool] = False
+    cause: str
+    results: tuple[TensorType, ...]
+
+    def infer(self) -> tuple[TensorType, ...]:
+        return self.results
+
+    def evaluate(self) -> NoReturn:
+        raise ShapeError(self.cause)
+
+    def to_onnx(self, emit: Emitter) -> tuple[str, ...]:
+        """A reshape that cannot work. Its size is random, or the file would not even load."""
+        size = emit.node("Cast", emit.node("RandomUniform", shape=[1], low=2.0, high=3.0), to=INT64)
+        reshaped = emit.node("Reshape", emit.constant([0], FLOAT32), size)
+        zero = emit.node("ReduceSum", reshaped, keepdims=0)
+        return tuple(
+            emit.node("Expand", emit.node("Cast", zero, to=y.dtype), emit.sizes(y.shape))
+            for y in self.results
         )
 
 

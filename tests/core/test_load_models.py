@@ -156,13 +156,12 @@ def test_an_opaque_op_off_the_path_is_carried(opset, tmp_path):
     assert_all_close(run_exported(gr.load(tmp_path / "grad.onnx"), X), expected)
 
 
-def test_a_loop_that_may_stop_early_is_carried_with_what_it_captures():
+def test_a_loop_whose_carry_grows_with_the_data_is_carried_with_what_it_captures():
     model = make_model(
-        """g (float[n, 3] x) => (float y) { step = ReduceL1<keepdims=0>(x)
-        y = Loop("", yes, zero) <body = b (int64 i, bool go, float c) => (bool on, float d) {
-            d = Add(c, step) on = Less(d, limit) }> }""",
+        """g (float[n, 3] x) => (float[m, 3] y) { y = Loop("", yes, x) <
+        body = b (int64 i, bool go, float[k, 3] c) => (bool on, float[l, 3] d) {
+            d = Concat<axis=0>(c, x) size = ReduceL1<keepdims=0>(d) on = Less(size, limit) }> }""",
         yes=True,
-        zero=0.0,
         limit=100.0,
     )
     graph = import_model(model)

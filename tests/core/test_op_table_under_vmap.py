@@ -156,7 +156,7 @@ def test_every_op_has_a_row_and_a_rule():
     covered = {base for node in nodes for base in type(node.op).__mro__}
     modules = ("gradir.ops.", "gradir.autodiff.", "gradir.ir.effects")
     needed = {k for k in subclasses(Op) if k.__module__.startswith(modules)}
-    without_operands = {"DimValue", "Iota"}
+    without_operands = {"DimValue", "Iota", "Misfit"}
     never_in_a_model = {"Argument", "Kernel", "Materialize", "_NonEmptyScan"}
     estimated = {"StraightThroughRound"}  # the table would check it against differences
     assert {

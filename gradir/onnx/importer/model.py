@@ -27,6 +27,7 @@ from gradir.onnx import conventions
 from gradir.onnx.importer import interface, storage, structure
 from gradir.onnx.importer.attributes import attribute_weights
 from gradir.onnx.importer.functions import opsets_of
+from gradir.onnx.importer.guesses import Guesses, with_guesses
 from gradir.onnx.importer.origins import Origins
 from gradir.onnx.importer.walker import Frame, Source
 from gradir.onnx.importer.weights import Kind, Place, Weight, find_weights
@@ -57,13 +58,20 @@ def import_model(
     """
     require_choice("batch_norm", batch_norm, BATCH_NORM_MODES)
     updates = update_statistics or batch_norm == "training"
-    importing = _ModelImport(model, path, batch_norm, updates, count_noise)
-    if importing.declared is None and weight_rules == conventions.WEIGHT_RULES:
-        importing.frame.source.attribute_weights = attribute_weights(model.graph)
-    graph = importing.run(weights_of(model, path, weight_rules))
-    if tensors is not None:
-        tensors |= {k: x for k, x in importing.frame.values.items() if isinstance(x, Tensor)}
-    return graph
+
+    def attempt(guesses: Guesses) -> Graph:
+        importing = _ModelImport(model, path, batch_norm, updates, count_noise)
+        importing.frame.source.guesses = guesses
+        if importing.declared is None and weight_rules == conventions.WEIGHT_RULES:
+            importing.frame.source.attribute_weights = attribute_weights(model.graph)
+        graph = importing.run(weights_of(model, path, weight_rules))
+        if tensors is not None:
+            tensors.update(
+                {k: x for k, x in importing.frame.values.items() if isinstance(x, Tensor)}
+            )
+        return graph
+
+    return with_guesses(attempt)
 
 
 def weights_of(model: ModelProto, path: Path, rules: int) -> dict[str, Weight]:

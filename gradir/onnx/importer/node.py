@@ -11,6 +11,7 @@ from onnx import AttributeProto, GraphProto, NodeProto, helper
 from gradir.ir import Array, Dim, Shape, Tensor
 from gradir.ir.dims import is_negative
 from gradir.onnx import conventions
+from gradir.onnx.importer.stacked import StackedSequence
 from gradir.onnx.importer.table import UntranslatableError
 from gradir.onnx.importer.tracking import Ratio, Rounded
 from gradir.onnx.reading import read_array
@@ -18,8 +19,8 @@ from gradir.onnx.reading import read_array
 if TYPE_CHECKING:
     from gradir.onnx.importer.walker import Frame
 
-Value: TypeAlias = Tensor | list[Tensor]
-"""One of ONNX's sequences is a list, whose length is known at import."""
+Value: TypeAlias = Tensor | list[Tensor] | StackedSequence
+"""One of ONNX's sequences is a list if its length is known at import."""
 
 
 @dataclass(frozen=True)

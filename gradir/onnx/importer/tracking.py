@@ -6,7 +6,7 @@ and a float is a `Ratio`, or a `Rounded` product.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,6 +65,9 @@ class Ratio:
     def __mul__(self, other: Ratio) -> Ratio:
         return Ratio(self.numerator * other.numerator, self.denominator * other.denominator)
 
+    def positive_part(self) -> Ratio:
+        return Ratio(max_dim(self.numerator, 0), self.denominator)
+
     def floor(self) -> Dim:
         return self.numerator // self.denominator
 
@@ -84,8 +87,8 @@ class Rounded:
 class Tracker:
     """Looks at each node once, and only when a value downstream of it is asked for."""
 
-    def __init__(self) -> None:
-        self._values: dict[Tensor, Array | None] = {}
+    def __init__(self, known: Mapping[Tensor, Array] | None = None) -> None:
+        self._values: dict[Tensor, Array | None] = dict(known or {})
 
     def value(self, tensor: Tensor) -> Array | None:
         for node in upstream([tensor], stop=self._values):
@@ -171,7 +174,7 @@ def _element_rule(node: Node) -> Callable[..., Any]:
     raise _UnknownError
 
 
-def _float_rule(node: Node, operands: Sequence[Ratio | Rounded | float]) -> Ratio | Rounded:
+def _float_rule(node: Node, operands: Sequence[Ratio | Rounded | float]) -> Dim | Ratio | Rounded:
     match node.op, operands:
         case arithmetic.Floor(), [Rounded(whole, is_unsigned=True)]:
             return Ratio(whole)
@@ -229,7 +232,7 @@ _INTEGER_RULES: dict[type, Callable[..., Dim]] = {
     elementwise.Or: lambda a, b: a + b - a * b,
     elementwise.Where: lambda condition, a, b: b + condition * (a - b),
 }
-_FLOAT_RULES: dict[type, Callable[..., Ratio]] = {
+_FLOAT_RULES: dict[type, Callable[..., Ratio | Dim]] = {
     arithmetic.Add: lambda a, b: a + b,
     arithmetic.Sub: lambda a, b: a + -b,
     arithmetic.Mul: lambda a, b: a * b,
@@ -237,4 +240,9 @@ _FLOAT_RULES: dict[type, Callable[..., Ratio]] = {
     arithmetic.Neg: lambda a: -a,
     arithmetic.Floor: lambda a: Ratio(a.floor()),
     arithmetic.Ceil: lambda a: -Ratio((-a).floor()),
+    # tf2onnx casts integers to floats for these.
+    arithmetic.Maximum: lambda a, b: b + (a + -b).positive_part(),
+    arithmetic.Minimum: lambda a, b: a + -(a + -b).positive_part(),
+    elementwise.Less: lambda a, b: is_below_zero((a + -b).numerator),
+    elementwise.LessOrEqual: lambda a, b: 1 - is_below_zero((b + -a).numerator),
 }

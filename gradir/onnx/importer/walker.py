@@ -30,6 +30,8 @@ from gradir.onnx import conventions, limits
 from gradir.onnx.importer import functions
 from gradir.onnx.importer.carrying import carry
 from gradir.onnx.importer.codes import warn_of_lost_gradient
+from gradir.onnx.importer.counting import OpenLoops
+from gradir.onnx.importer.guesses import Guesses
 from gradir.onnx.importer.node import OnnxNode, Value
 from gradir.onnx.importer.stabilizing import stabilize
 from gradir.onnx.importer.structure import (
@@ -74,6 +76,8 @@ class Source:
     """The names of the attributes that become parameters."""
     tracker: Tracker = field(default_factory=Tracker)
     fresh_sizes: list[Symbolic] = field(default_factory=list)
+    loops: OpenLoops = field(default_factory=OpenLoops)
+    guesses: Guesses = field(default_factory=Guesses)
     fragment_numbers: Iterator[int] = field(default_factory=count)
     draw_numbers: Iterator[int] = field(default_factory=count)
     weights_in_bodies: dict[Bodies, dict[str, Value]] = field(default_factory=dict)

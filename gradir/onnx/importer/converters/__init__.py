@@ -9,6 +9,7 @@ from gradir.onnx.importer.converters import (  # noqa: F401
     elementwise,
     fused,
     gathers,
+    loops,
     low_bit,
     noise,
     normalization,

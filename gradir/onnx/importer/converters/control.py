@@ -1,24 +1,37 @@
-"""If, Scan, and the Loop that runs a known number of times."""
+"""If and Scan."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
 
 from gradir import ops
-from gradir.ir import BOOL, Dim, ShapeError, Symbolic, Tensor
-from gradir.ir.dims import max_dim, substitute
+from gradir.ir import BOOL, Dim, Op, ShapeError, Symbolic, Tensor, TensorType
 from gradir.onnx.importer.matching import always_agree, assume_sizes, simplest
 from gradir.onnx.importer.node import OnnxNode, Value
-from gradir.onnx.importer.structure import all_nodes
+from gradir.onnx.importer.structure import all_nodes, reads
 from gradir.onnx.importer.table import UntranslatableError, imports
 from gradir.onnx.opaque import RANDOM_OPS
+from gradir.ops.bodies import Trace
+from gradir.ops.sizing import BindSize
 
 Tensors = list[Tensor]
-_TYPICAL_SIZE = 64
 
 
 class _RanksDifferError(UntranslatableError):
     pass
+
+
+@dataclass(frozen=True)
+class Positions(Op):
+    """Stands for the Range that `BindSize` writes, until the If that reads it is restored."""
+
+    foldable: ClassVar[bool] = False
+    size: Dim
+
+    def infer(self, n: TensorType) -> TensorType:
+        return n.with_shape((self.size,))
 
 
 @imports("If")
@@ -26,29 +39,46 @@ def _if(node: OnnxNode, condition: Tensor) -> tuple[Value, ...]:
     def branch(holds: object) -> list[Value]:
         return node.call(node["then_branch" if holds else "else_branch"], [])
 
+    if node.written_for == "BindSize":
+        return _restore_bind_size(node)
     known = node.tracked(condition)
     if known is not None and known.dtype == BOOL:
         return tuple(branch(known.item()))
     first: Tensors = []
 
     def if_true() -> Tensors:
-        first.extend(_tensors(branch(True)))
+        first.extend(tensors_only(branch(True)))
         return first
 
     def if_false() -> Tensors:
-        return [_as_branch_of(*pair) for pair in zip(first, _tensors(branch(False)), strict=True)]
+        return [
+            _as_branch_of(*pair) for pair in zip(first, tensors_only(branch(False)), strict=True)
+        ]
 
     try:
         return tuple(ops.cond(condition, if_true, if_false))
     except _RanksDifferError:
         if known is None:
             raise
-    # PyTorch squeezes a dynamic axis "if its size is 1". A rank must be fixed, so assume it is not.
+    # PyTorch squeezes a dynamic axis "if its size is 1". A rank must be fixed, so guess.
     test: Symbolic = known.item()
-    usual = bool(substitute(test, {name.text: _TYPICAL_SIZE for name in test.names}))
+    usual = node.frame.source.guesses.holds(test)
     holds = ops.equal(condition.reshape(()), ops.constant(usual))
     message = f"at these sizes the If {node.proto.name!r} would give a result of another rank"
-    return tuple(ops.check(holds, message, carrier=y) for y in _tensors(branch(usual)))
+    return tuple(ops.check(holds, message, carrier=y) for y in tensors_only(branch(usual)))
+
+
+def _restore_bind_size(node: OnnxNode) -> tuple[Tensor, ...]:
+    """The gradient of a while loop, in a file of gradir's own."""
+    outer = tensors_only([node.frame.lookup(name) for name in reads(node.proto)])
+    positions = next(x for x in outer if isinstance(x.op, Positions))
+    trace = Trace([positions])
+    results = tensors_only(node.call(node["then_branch"], []))
+    trace.close(results)
+    if trace.effects:
+        raise UntranslatableError("its branch has a check or a state update")
+    body = trace.body([positions, *trace.captures], results)
+    return BindSize(body).apply(*positions.inputs, *trace.captures)
 
 
 def _as_branch_of(first: Tensor, second: Tensor) -> Tensor:
@@ -86,8 +116,8 @@ def _scan_sequences(
     xs = [x if bool(b) == reverse else ops.flip(x, 0) for x, b in zip(xs, backwards, strict=True)]
 
     def step(carry: Tensors, elements: Tensors) -> tuple[Tensors, Tensors]:
-        results = _step_results(node, [*carry, *elements])
-        return _as_carry(results[:carried], carry), results[carried:]
+        results = tensors_only(step_results(node, [*carry, *elements]))
+        return as_carry(results[:carried], carry), results[carried:]
 
     last, ys = ops.scan(step, list(operands[:carried]), _same_length(xs), reverse=reverse)
     ys = [y if bool(p) == reverse else ops.flip(y, 0) for y, p in zip(ys, prepends, strict=True)]
@@ -95,41 +125,20 @@ def _scan_sequences(
     return [*last, *(ops.moveaxis(y, 0, axis) for y, axis in zip(ys, axes, strict=True))]
 
 
-@imports("Loop")
-def _loop(
-    node: OnnxNode, count: Tensor | None = None, condition: Tensor | None = None, *initial: Value
-) -> tuple[Tensor, ...]:
-    def require_true(tensor: Tensor | None) -> None:
-        if tensor is not None and node.tracked(tensor) != True:  # noqa: E712 - an array, or None
-            raise UntranslatableError("it may stop early, and only counted loops have a rule")
-
-    if count is None:
-        raise UntranslatableError("it has no trip count, and only counted loops have a rule")
-    require_true(condition)
-    (steps,) = node.dims(count, "trip count")
-
-    def step(carry: Tensors, index: Tensor) -> tuple[Tensors, Tensors]:
-        going_on, *results = _step_results(node, [index, ops.constant(True), *carry])
-        require_true(going_on)  # onnxruntime heeds it even if the Loop has no condition
-        return _as_carry(results[: len(carry)], carry), results[len(carry) :]
-
-    last, ys = ops.scan(step, _tensors(initial), ops.arange(max_dim(steps, 0)))
-    return (*last, *ys)
-
-
-def _step_results(node: OnnxNode, inputs: Tensors) -> Tensors:
+def step_results(node: OnnxNode, inputs: Sequence[Value]) -> list[Value]:
+    """One step of the body of a Scan or a Loop."""
     draws = any(part.op_type.startswith(RANDOM_OPS) for part in all_nodes(node["body"].node))
     if draws and not node.frame.source.counts_noise:
         raise UntranslatableError("it draws new random numbers in each step")
     fresh = node.frame.source.fresh_sizes
     before = len(fresh)
-    results = _tensors(node.call(node["body"], inputs))
+    results = node.call(node["body"], inputs)
     if len(fresh) > before:
         raise UntranslatableError("its body has sizes that depend on data")
     return results
 
 
-def _tensors(values: Sequence[Value]) -> Tensors:
+def tensors_only(values: Sequence[Value]) -> Tensors:
     tensors = [value for value in values if isinstance(value, Tensor)]
     if len(tensors) < len(values):
         raise UntranslatableError("it passes a sequence on")
@@ -141,7 +150,7 @@ def _same_length(sequences: Sequence[Tensor]) -> Tensors:
     return [assume_sizes(x, {0: length}) for x in sequences]
 
 
-def _as_carry(results: Tensors, carry: Tensors) -> Tensors:
+def as_carry(results: Tensors, carry: Tensors) -> Tensors:
     try:
         pairs = list(zip(results, carry, strict=True))
         fitted = [assume_sizes(y, dict(enumerate(x.shape[: y.ndim]))) for y, x in pairs]

@@ -122,8 +122,9 @@ def _selects_rows(condition: Tensor, x: Tensor, axis: int) -> bool:
 def _identity(node: OnnxNode, x: Value) -> Value:
     if node.written_for == "Stream" and isinstance(x, Tensor):
         return new_stream(node.integer(x, "number"))
-    is_stop = node.written_for == "StopGradient" and isinstance(x, Tensor)
-    return ops.stop_gradient(x) if is_stop else x
+    if node.written_for == "StopGradient" and isinstance(x, Tensor):
+        return ops.stop_gradient(x)
+    return x
 
 
 @imports("Cast")

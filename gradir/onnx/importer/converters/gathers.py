@@ -63,6 +63,7 @@ def _compress(node: OnnxNode, x: Tensor, condition: Tensor) -> Tensor:
         return ops.take(x, fixed.nonzero()[0], node.get("axis"))
     # Only finding the indices is opaque, so that the gradient still reaches x.
     (indices,) = node.call(_NONZERO, [condition])
+    assert isinstance(indices, Tensor)
     return ops.take(x, indices[0], node.get("axis"))
 
 

@@ -7,9 +7,10 @@ import math
 import numpy as np
 
 from gradir import ops
-from gradir.ir import FLOAT32, INT64, Constant, Dim, Symbolic, Tensor, product
+from gradir.ir import FLOAT32, INT64, Constant, Dim, Symbolic, Tensor, as_dim, product
 from gradir.ir.dims import max_dim
 from gradir.ir.types import normalize_axes
+from gradir.onnx.importer.converters.control import Positions
 from gradir.onnx.importer.matching import assume_sizes, broadcast_shape, stretch
 from gradir.onnx.importer.node import OnnxNode
 from gradir.onnx.importer.table import UntranslatableError, imports
@@ -35,6 +36,8 @@ def _constant_of_shape(node: OnnxNode, shape: Tensor) -> Tensor:
 
 @imports("Range")
 def _range(node: OnnxNode, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
+    if node.written_for == "BindSize":
+        return Positions(as_dim(f"loop_steps_{next(node.frame.source.fragment_numbers)}"))(limit)
     (first,), (last,), (step,) = (node.numbers(x, "bounds") for x in (start, limit, delta))
     if isinstance(step, Symbolic | Ratio):
         raise UntranslatableError("its step must be constant")

@@ -6,16 +6,17 @@ from collections.abc import Sequence
 
 from gradir import ops
 from gradir.ir import Dim, Symbolic, Tensor, ceil_divide
-from gradir.ir.dims import Quotient, max_dim, min_dim
+from gradir.ir.dims import Quotient, max_dim, min_dim, never_negative
 from gradir.ir.types import normalize_axes, normalize_axis
+from gradir.onnx.importer.counting import OpenLoops
 from gradir.onnx.importer.matching import always_agree, assume_sizes, simplest
 from gradir.onnx.importer.node import OnnxNode
 from gradir.onnx.importer.residues import by_residue
-from gradir.onnx.importer.table import imports
+from gradir.onnx.importer.table import UntranslatableError, imports
 from gradir.onnx.importer.tracking import is_below_zero
 from gradir.ops.slicing import BEYOND_ANY_AXIS, Slice, pad_or_crop, split_by_sizes
 
-_UNBOUNDED = 2**31 - 1  # exporters write this, or more, for "to the end"
+_UNBOUNDED = 10**9  # exporters write this, or more, for "to the end"
 
 
 @imports("Slice")
@@ -27,17 +28,41 @@ def _slice(
     axes: Tensor | None = None,
     steps: Tensor | None = None,
 ) -> Tensor:
-    firsts = node["starts"] if starts is None else node.dims(starts, "starts")
-    lasts = node["ends"] if ends is None else node.dims(ends, "ends")
+    firsts = node["starts"] if starts is None else _bounds(node, starts, "starts")
+    lasts = node["ends"] if ends is None else _bounds(node, ends, "ends")
     listed = normalize_axes(node.integers(axes, "axes") or range(len(firsts)), x.ndim)
     strides = node.integers(steps, "steps") or [1] * len(firsts)
     spans: list[tuple[Dim, Dim, int]] = [(0, dim, 1) for dim in x.shape]
-    for axis, start, end, step in zip(listed, firsts, lasts, strides, strict=True):
+    loops = node.frame.source.loops
+    for index, (axis, start, end, step) in enumerate(
+        zip(listed, firsts, lasts, strides, strict=True)
+    ):
+        if starts is not None and loops.changes(start, end):
+            width = _window_width(loops, x.shape[axis], start, end, step)
+            x = ops.take(x, starts[index].astype("int64") + ops.arange(width), axis)
+            spans[axis] = (0, width, 1)
+            continue
         select = _own_span if node.written_for and step > 0 else _short_span
         spans[axis] = (*select(x.shape[axis], start, end, step), abs(step))
     if any(span != (0, dim, 1) for span, dim in zip(spans, x.shape, strict=True)):
         x = Slice(*zip(*spans, strict=True))(x)
     return ops.flip(x, [axis for axis, step in zip(listed, strides, strict=True) if step < 0])
+
+
+def _bounds(node: OnnxNode, bounds: Tensor, what: str) -> list[Dim]:
+    """Inside a loop, they may be formulas in what changes from step to step."""
+    moving = node.frame.source.loops.follow(bounds) if node.tracked(bounds) is None else None
+    return node.dims(bounds, what) if moving is None else moving
+
+
+def _window_width(loops: OpenLoops, length: Dim, start: Dim, end: Dim, step: int) -> Dim:
+    """The size of a slice that moves with a loop, which must be the same in every step."""
+    if step >= _UNBOUNDED and never_negative(end - _UNBOUNDED):  # tf2onnx writes x[:, i] so
+        return 1
+    is_inside = never_negative(start) and loops.is_within(end, length)
+    if step == 1 and is_inside and never_negative(end - start) and not loops.changes(end - start):
+        return end - start
+    raise UntranslatableError("its bounds must follow from constants and shapes")
 
 
 def _short_span(length: Dim, start: Dim, end: Dim, step: int) -> tuple[Dim, Dim]:

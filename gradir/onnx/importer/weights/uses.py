@@ -60,10 +60,15 @@ _FUSED_WEIGHTS: Mapping[str, Sequence[int]] = {
     "EmbedLayerNormalization": (2, 3, 4, 5, 6),
     "MultiHeadAttention": (3,),
 }
-SLOTS: Slots = {**STANDARD_SLOTS, Use.WEIGHT: {**STANDARD_SLOTS[Use.WEIGHT], **_FUSED_WEIGHTS}}
+SLOTS: Slots = {
+    **STANDARD_SLOTS,
+    Use.WEIGHT: {**STANDARD_SLOTS[Use.WEIGHT], **_FUSED_WEIGHTS},
+    Use.SETTING: {**STANDARD_SLOTS[Use.SETTING], "Slice": (1, 2, 3, 4)},
+}
 
 REARRANGING = {"Identity", "Cast", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten"}
 REARRANGING |= {"Slice", "Split", "Concat", "Expand", "Tile"}
+_CLAMPING = {"Max", "Min", "Where"}  # tf2onnx clamps a slice's bounds as floats
 _LAYERS = {"Conv", "ConvTranspose", "DeformConv", "Gemm", "MatMul", "Einsum"}
 _ON_SIZES = {"Cast", "Gather", "Slice", "Concat", "Squeeze", "Unsqueeze"}
 _ON_SIZES |= {"Add", "Mul", "Div", "Floor"}
@@ -78,11 +83,12 @@ def find_uses(
     uses: dict[str, set[Use]] = defaultdict(set)
     for node in reversed(nodes):
         later = set().union(*(uses[name] for name in node.outputs)) or {Use.OTHER}
+        clamps_setting = slots is SLOTS and node.op_type in _CLAMPING and later == {Use.SETTING}
         for index, name in enumerate(node.inputs):
             found = [use for use, table in slots.items() if index in table.get(node.op_type, ())]
             if found:
                 uses[name].update(found)
-            elif from_shapes.intersection(node.outputs):
+            elif from_shapes.intersection(node.outputs) or clamps_setting:
                 uses[name].add(Use.SETTING)
             elif node.op_type in REARRANGING:
                 uses[name] |= later
