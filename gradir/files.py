@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TypeAlias
 
 import filelock
@@ -78,7 +79,7 @@ def sole_writer(path: Path) -> Iterator[None]:
     try:
         for draft in target.parent.glob(_draft_name(target, "*")):
             with suppress(OSError):
-                draft.unlink()
+                shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
         yield
     finally:
         with suppress(OSError):  # while it is held: filelock rejects a file that was unlinked
@@ -87,23 +88,27 @@ def sole_writer(path: Path) -> Iterator[None]:
 
 
 def _write(content: Content, draft: Path, old: Path) -> None:
+    if callable(content):
+        draft.touch(exist_ok=False)
+        status = (old if old.exists() else draft).stat()
+        # It may make drafts of its own, which `sole_writer` then finds in this folder.
+        with TemporaryDirectory(".tmp", draft.stem, draft.parent) as folder:
+            content(made := Path(folder, draft.name))
+            with made.open("rb+") as written:
+                os.fsync(written.fileno())
+            _copy_permissions(status, made)
+            made.replace(draft)
+        return
     with draft.open("xb") as file:
         if old.exists():
             _copy_permissions(old.stat(), draft)
         if isinstance(content, Path):
             with content.open("rb") as source:
                 shutil.copyfileobj(source, file)
-        elif not callable(content):
+        else:
             file.writelines([content] if isinstance(content, bytes) else content)
         file.flush()
         os.fsync(file.fileno())
-    if callable(content):
-        status = draft.stat()
-        draft.chmod(stat.S_IRUSR | stat.S_IWUSR)
-        content(draft)  # it may put a new file in the draft's place
-        with draft.open("rb+") as written:
-            os.fsync(written.fileno())
-        _copy_permissions(status, draft)
 
 
 def _behind_link(path: Path) -> Path:

@@ -14,7 +14,7 @@ from gradir.ops.arithmetic import Div, Mul, Pow, Square
 from gradir.ops.creation import DimValue, scalar_value
 from gradir.ops.elementwise import Cast
 from gradir.ops.products import MatMul
-from gradir.ops.reduction import Extreme, Sum
+from gradir.ops.reduction import Sum
 from gradir.ops.transcendental import Smooth, Sqrt
 
 
@@ -37,7 +37,7 @@ def refuse_batch_sums(step: Graph) -> None:
     shared = {f"the output {name!r}": y for name, y in step.outputs.items() if y.size == 1}
     shared |= {f"the next value of {name!r}": y for name, y in step.updates.items()}
     shared = {label: y for label, y in shared.items() if y.origin.role is Role.FORWARD}
-    degrees = degrees_of(upstream(list(shared.values())), batch_sizes(step))
+    degrees = _degrees(upstream(list(shared.values())), batch_sizes(step))
     for label, y in shared.items():
         if degrees[y] > 0:
             raise GraphError(
@@ -47,19 +47,16 @@ def refuse_batch_sums(step: Graph) -> None:
             )
 
 
-def degrees_of(
-    nodes: Sequence[Node], batch: Set[Name], sums: Set[Tensor] = frozenset()
-) -> dict[Tensor, float]:
-    """`sums` are sums over the batch even if its size has no name."""
+def _degrees(nodes: Sequence[Node], batch: Set[Name]) -> dict[Tensor, float]:
     degrees: dict[Tensor, float] = {}
     for node in nodes:
         degree = _degree(node, [degrees[x] for x in node.inputs], batch)
-        degree += sums_over(node, batch) or node.outputs[0] in sums
+        degree += _sums_over(node, batch)
         degrees |= dict.fromkeys(node.outputs, degree)
     return degrees
 
 
-def sums_over(node: Node, batch: Set[Name]) -> int:
+def _sums_over(node: Node, batch: Set[Name]) -> int:
     """How many axes of the batch's size the node adds up."""
     match node.op, node.inputs:
         case Sum(axes), [x]:
@@ -67,14 +64,6 @@ def sums_over(node: Node, batch: Set[Name]) -> int:
         case MatMul(transpose_a), [a, _]:
             return _power_in(a.shape[-2 if transpose_a else -1], batch)
     return 0
-
-
-def is_extreme_over(node: Node, batch: Set[Name]) -> bool:
-    """Whether the node takes a maximum or minimum along an axis of the batch's size."""
-    match node.op, node.inputs:
-        case Extreme(axes), [x]:
-            return _power_along(x, axes, batch) > 0
-    return False
 
 
 def is_proportional(dim: Dim, batch: Set[Name]) -> bool:

@@ -1,14 +1,14 @@
 """Splits a training step into a gradient graph and an update graph, with one vector between them.
 
 The cut lies where the update's nodes read what depends on the batch. All that crosses it is a mean
-over the batch, so the weighted mean of the shards' vectors is the vector of the whole batch. If a
-mean divides by something else than the number of examples, a third graph computes that beforehand.
+over the batch, so the weighted mean of the shards' vectors is the vector of the whole batch. If the
+loss is not linear in its sums over the batch, further graphs compute these beforehand.
 """
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,9 +16,11 @@ import numpy as np
 from gradir import ops
 from gradir.ir import (
     FLOAT32,
+    FLOAT64,
     INT64,
     Assign,
     Check,
+    DType,
     Graph,
     GraphError,
     Input,
@@ -33,10 +35,9 @@ from gradir.ir.origin import new_site
 from gradir.ir.rewrite import bypass, substitute_tensors, transform
 from gradir.ops.random import SEED
 from gradir.ops.slicing import split_by_sizes
-from gradir.passes.divisors import Divisors
+from gradir.passes.totals import Totals
 
-VECTOR, SHARD = "shard/vector", "shard/number"
-TOTALS, SHARE = "shard/totals", "shard/share"
+VECTOR, SHARD, SHARE = "shard/vector", "shard/number", "shard/share"
 _SEEDS_PER_SHARD = 2**32
 
 
@@ -49,15 +50,19 @@ class Split:
     """
     update: Graph
     """From the weighted mean of the vectors to the next state, and the step's scalar outputs."""
-    totals: Graph | None = None
-    """From a shard to a `VECTOR` likewise. If there is one, the gradient graph also takes the sum
-    of these as `TOTALS`, and the shard's `SHARE` of the examples."""
+    totals: Sequence[Graph] = ()
+    """Each from a shard to a `VECTOR` likewise, to be run first and in order. Later graphs take the
+    sum of these vectors as `totals_input`, and the shard's `SHARE` of the examples."""
 
 
-def split_step(step: Graph) -> Split:
+def split_step(step: Graph, kept: Sequence[str] = ()) -> Split:
+    """The gradient graph also gives the shard's own value of each output in `kept`."""
     step = bypass(step, Assign)
-    step = step.replace(outputs={k: _as_float(y) for k, y in step.outputs.items() if y.size == 1})
-    step, totals = _with_whole_batch_divisors(step)
+    scalars = {name: _as_float(y) for name, y in step.outputs.items() if y.size == 1}
+    step = step.replace(outputs={name: step.outputs[name] for name in kept} | scalars)
+    step, totals = _with_whole_batch_totals(step)
+    own_outputs = {name: step.outputs[name] for name in kept}
+    step = step.replace(outputs={name: step.outputs[name] for name in scalars})
     local = _shard_tensors(step)
     own_checks = [pair for pair in step.checks if pair[1] in local]
     shared_checks = [pair for pair in step.checks if pair[1] not in local]
@@ -76,32 +81,57 @@ def split_step(step: Graph) -> Split:
         binders={},
         memory=None,
     )
-    return Split(_shard_graph(step, vector, own_checks), update, totals)
+    return Split(_shard_graph(step, {VECTOR: vector, **own_outputs}, own_checks), update, totals)
 
 
-def _with_whole_batch_divisors(step: Graph) -> tuple[Graph, Graph | None]:
-    """The step for one shard, and the graph of the totals that it needs, if it needs any."""
-    divisors = Divisors(step)
+def totals_input(number: int) -> str:
+    """The input that takes the sum of the vectors of `Split.totals[number]`."""
+    return f"shard/totals {number}"
+
+
+def _with_whole_batch_totals(step: Graph) -> tuple[Graph, list[Graph]]:
+    """The step for one shard, and the graphs of the totals that it needs."""
+    totals = Totals(step)
     for name, y in step.outputs.items():
-        if not divisors.is_exact(y):
+        if y.size == 1 and not totals.is_exact(y):
             warnings.warn(
-                f"the output {name!r} is not a mean over the examples or their labels, so each "
-                "shard computes its own, and their average may differ from the whole batch's",
+                f"the output {name!r} is not a mean over the examples, nor a function of such "
+                "means, so each shard computes its own, and their average may differ from the "
+                "whole batch's",
                 stacklevel=2,
             )
-    if not divisors.totals:
-        return step, None
+    if not totals.rounds:
+        return step, []
+    graphs, whole, scaled = [], dict[Tensor, Tensor](), dict[Tensor, Tensor]()
     with derived_from(Origin("shards", "", new_site())):
-        vector, total, whole = _packed(divisors.totals, TOTALS)
-        share = ops.input(SHARE, (), total.dtype)
-        values = substitute_tensors(list(divisors.degrees), whole)
-        replacements = {}
-        for (old, degree), new in zip(divisors.degrees.items(), values, strict=True):
-            scaled = (new.astype(share.dtype) * share**degree).astype(old.dtype) if degree else new
-            replacements[old.node] = [scaled]
-    totals = _shard_graph(step.replace(memory=None), vector, [])
-    step = transform(step, lambda node, _: replacements.get(node))
-    return step.replace(inputs=[*step.inputs.values(), total, share]), totals.replace(inputs=[])
+        share = ops.input(SHARE, (), np.result_type(*{_wide(x) for x in totals.whole}))
+        inputs = [*step.inputs.values(), share]
+        for number, added in enumerate(totals.rounds):
+            own = zip(substitute_tensors(added, scaled), added, strict=True)
+            terms = [_scaled(x.astype(_wide(x)), share, 1 - totals.degrees[y]) for x, y in own]
+            vector, total, parts = _packed(terms, totals_input(number))
+            graph = _shard_graph(step.replace(memory=None), {VECTOR: vector}, [])
+            graphs.append(graph.replace(inputs=[]))
+            inputs.append(total)
+            whole |= {y: parts[x].astype(y.dtype) for x, y in zip(terms, added, strict=True)}
+            ready = [y for y, needed in totals.whole.items() if all(x in whole for x in needed)]
+            for y, value in zip(ready, substitute_tensors(ready, whole), strict=True):
+                degree = totals.degrees.get(y, 0)
+                if y not in scaled and (y.type.is_float or not degree):
+                    scaled[y] = _scaled(value, share, degree)
+
+    def replace(node: Node, operands: Sequence[Tensor]) -> Sequence[Tensor] | None:
+        return [scaled[y] for y in node.outputs] if scaled.keys() >= {*node.outputs} else None
+
+    return transform(step, replace).replace(inputs=inputs), graphs
+
+
+def _wide(x: Tensor) -> DType:
+    return FLOAT64 if x.dtype == FLOAT64 else FLOAT32
+
+
+def _scaled(x: Tensor, share: Tensor, power: float) -> Tensor:
+    return (x.astype(share.dtype) * share**power).astype(x.dtype) if power else x
 
 
 def _packed(tensors: Sequence[Tensor], name: str) -> tuple[Tensor, Tensor, dict[Tensor, Tensor]]:
@@ -115,12 +145,12 @@ def _packed(tensors: Sequence[Tensor], name: str) -> tuple[Tensor, Tensor, dict[
     return vector, total, {x: part.reshape(x.shape).astype(x.dtype) for x, part in pairs}
 
 
-def _shard_graph(step: Graph, vector: Tensor, checks: Sequence[tuple[Check, Tensor]]) -> Graph:
+def _shard_graph(
+    step: Graph, outputs: Mapping[str, Tensor], checks: Sequence[tuple[Check, Tensor]]
+) -> Graph:
     shard = ops.input(SHARD, (), INT64)
     inputs = [*step.inputs.values(), shard]
-    graph = step.replace(
-        outputs={VECTOR: vector}, inputs=inputs, updates={}, variables=[], checks=checks
-    )
+    graph = step.replace(outputs=outputs, inputs=inputs, updates={}, variables=[], checks=checks)
     state = {x: x for name, x in graph.variables.items() if name in step.updates}
     if SEED in graph.variables:
         seed, results = graph.variables[SEED], graph.results

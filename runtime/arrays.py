@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import errno
 import io
-import math
 import mmap
 import shutil
 import struct
@@ -22,19 +21,13 @@ import safetensors.numpy
 
 from gradir.files import PathLike, write_atomically
 from gradir.ir import BFLOAT16, FLOAT32, Array, DType
+from gradir.ir.arrays import blocks
 from gradir.ir.errors import FileError, GradirError, first_line
-from gradir.runtime.scanning import blocks
+from gradir.tensor_files import map_safetensors
 
 SUFFIXES = (".npz", ".npy", ".safetensors")
 _ZIP_MAGIC = b"PK"
 _ZIP_LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the two fields after it
-_SAFETENSORS_TYPES: dict[str, DType] = {"BOOL": np.dtype(bool), "BF16": BFLOAT16}
-_SAFETENSORS_TYPES |= {f"F{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)}
-_SAFETENSORS_TYPES |= {
-    f"{kind.upper()}{8 * size}": np.dtype(f"<{kind}{size}")
-    for kind in "iu"
-    for size in (1, 2, 4, 8)
-}
 _MOST_LOADED_BYTES = 2**27
 _CHUNK_BYTES = 2**20
 
@@ -65,22 +58,13 @@ def read_arrays(path: PathLike) -> dict[str, Array]:
 
 
 def read_safetensors(path: Path) -> tuple[dict[str, Array], dict[str, str]]:
-    """The arrays, as read-only maps of the file, and the metadata."""
-    with (
-        _reading(path, "a safetensors file"),
-        path.open("rb") as raw,  # the library's own errors do not say why a file cannot be opened
-        safetensors.safe_open(path, "np") as file,
-    ):
-        # The library would copy each array. It has checked that they fill the file's end.
-        content, arrays = _mapped(raw), {}
-        for name in reversed(file.offset_keys()):
-            entry = file.get_slice(name)
-            if (code := entry.get_dtype()) not in _SAFETENSORS_TYPES:
-                raise FileError(f"{path} holds {code} values, which gradir cannot read")
-            dtype, shape = _SAFETENSORS_TYPES[code], entry.get_shape()
-            content, cells = np.split(content, [content.size - math.prod(shape) * dtype.itemsize])
-            arrays[name] = cells.view(dtype).reshape(shape)
-        return dict(sorted(arrays.items())), file.metadata() or {}
+    """The read-only arrays, mapped if the file is large, and the metadata."""
+    # The library's own errors do not say why a file cannot be opened.
+    with _reading(path, "a safetensors file"), path.open("rb"):
+        try:
+            return map_safetensors(path)
+        except TypeError as error:
+            raise FileError(f"cannot read {path}: {error}") from None
 
 
 def write_arrays(path: PathLike, arrays: Mapping[str, Array]) -> None:

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from gradir.ir import Array, Tensor
+from gradir.ir.arrays import blocks, release
 from gradir.ir.errors import FeedError
 from gradir.runtime.batches import Batch, as_arrays, count_examples, require_batch, take_rows
-from gradir.runtime.scanning import blocks, release_pages
 
 _MOST_HASHED_BYTES = 2**28
 
@@ -52,7 +52,7 @@ class ArrayDataset(Dataset):
     def take(self, rows: Array, epoch: int) -> Batch:
         batch = take_rows(self.arrays, rows)
         for array in self.arrays.values():
-            release_pages(array)
+            release(array)
         return batch
 
 
@@ -65,8 +65,8 @@ class Rows(Mapping[str, Any]):
     rows: Array
     epoch: int
 
-    def part(self, start: int, end: int) -> Rows:
-        return replace(self, rows=self.rows[start:end])
+    def part(self, cut: slice) -> Rows:
+        return replace(self, rows=self.rows[cut])
 
     @cached_property
     def batch(self) -> dict[str, Any]:

@@ -1,19 +1,37 @@
-"""Shows how training goes: a bar on a terminal, and a line for each epoch anywhere."""
+"""Tells how training goes: to callbacks, as a bar on a terminal, and as a line for each epoch."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Self
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, MofNCompleteColumn, TextColumn, TimeRemainingColumn
+from rich.progress import Progress as Bar
+
+
+@dataclass(frozen=True)
+class Progress:
+    """What `train` passes to `on_step` and `on_epoch`."""
+
+    epoch: int
+    """The number of the present epoch, from 1."""
+    step: int
+    """The steps taken so far, those before a resumption included."""
+    values: Mapping[str, Any]
+    """The step's scalar outputs, or the epoch's entries of the history."""
+    history: Mapping[str, Sequence[Any]]
+    """Of the finished epochs."""
+    stop: Callable[[], None] = field(repr=False)
+    """Call it to make `train` write its checkpoint and return."""
 
 
 class ProgressBar:
     def __init__(self, epochs: int, batches: int | None, *, visible: bool) -> None:
         self._epochs = epochs
         self._console = Console(stderr=True, quiet=not visible, markup=False, highlight=False)
-        self._bar = Progress(
+        self._bar = Bar(
             TextColumn("{task.description}"),
             BarColumn(),
             MofNCompleteColumn(),
@@ -40,8 +58,8 @@ class ProgressBar:
             title = self._title(epoch)
             self._bar.update(self._task, description=title, completed=done, means=_format(means))
 
-    def show_epoch(self, epoch: int, means: Mapping[str, float]) -> None:
-        self.say(f"{self._title(epoch)}  {_format(means)}")
+    def show_epoch(self, epoch: int, values: Mapping[str, Any]) -> None:
+        self.say(f"{self._title(epoch)}  {_format(values)}")
         self._bar.reset(self._task, means="")
 
     def say(self, text: str) -> None:
@@ -51,5 +69,7 @@ class ProgressBar:
         return f"epoch {epoch + 1}/{self._epochs}"
 
 
-def _format(means: Mapping[str, float]) -> str:
-    return "  ".join(f"{name} {value:.4g}" for name, value in means.items())
+def _format(values: Mapping[str, Any]) -> str:
+    return "  ".join(
+        f"{name} {value:.4g}" for name, value in values.items() if isinstance(value, float)
+    )

@@ -8,8 +8,6 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar
 
-import numpy as np
-
 from gradir.extras import install_hint, require_extra
 from gradir.ir import Array
 from gradir.ir.errors import DeviceError, GradirError, first_line
@@ -67,12 +65,6 @@ class Ranks:
         """Replace `vector` by the sum of all ranks'."""
         if self.communicator is not None:
             self.communicator.Allreduce(_mpi().IN_PLACE, vector)
-
-    def any(self, flag: bool) -> bool:
-        """Whether some rank says so. None returns before all have asked."""
-        count = np.array([flag], np.int32)
-        self.add_up(count)
-        return bool(count[0])
 
     def gather(self, value: Value) -> list[Value]:
         return [value] if self.communicator is None else self.communicator.allgather(value)

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 import time
+import warnings
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 from gradir.ir import Array, Graph, upstream
+from gradir.ir.arrays import Memory
 from gradir.ir.errors import FileError
+from gradir.onnx.conventions import WEIGHT_RULES
 from gradir.release import release
-from gradir.runtime.checkpoints import Checkpoint
-from gradir.runtime.metrics import Means
+from gradir.runtime.checkpoints import Checkpoint, Digests, frozen_names, without
+from gradir.runtime.history import History
+from gradir.runtime.meters import Tally
 from gradir.runtime.session import Session
 
-History: TypeAlias = dict[str, list[float]]
 _SECONDS_BETWEEN_SAVES = 30
 _WORK_PER_SAVE = 50  # training time between saves, as a multiple of the time that a save takes
 
@@ -30,50 +32,67 @@ class Position:
     epoch: int = 0
     batch: int = 0
     step: int = 0
-    means: Means = field(default_factory=Means)
+    tally: Tally = field(default_factory=Tally)
+    by_examples: bool = False
+    """Whether this epoch's tally began with every mean weighted by examples."""
     history: History = field(default_factory=dict)
+    best_epoch: int | None = None
+    """The epoch whose weights are kept."""
+    best_checksum: str = ""
+    """That of the file which holds them."""
+    sizes: list[list[str]] = field(default_factory=list)
+    """For each rank, the input sizes that its sessions have met. They decide on their plans."""
+
+
+@dataclass(frozen=True)
+class Run:
+    """What a run must keep in order to continue."""
+
+    source: str
+    settings: Mapping[str, Any]
+    """Those that decide the batches."""
+    data: Mapping[str, str]
+    """The fingerprints of the data and of the validation data, where they are known."""
 
 
 class RunFile:
-    """The checkpoint of one run. Its `source` and the `settings` of its batches may not change."""
+    """The checkpoint of one run."""
 
     def __init__(
         self,
         path: Path,
         session: Session,
-        source: str,
-        settings: Mapping[str, Any],
+        run: Run,
         every: int | None,
+        save_frozen: bool,
     ) -> None:
-        self._source = source
-        self._path, self._session, self._settings, self._every = path, session, settings, every
+        self.path, self._session = path, session
+        self._run, self._every, self._save_frozen = run, every, save_frozen
         self._model = {"release": release(), "structure": _structure(session.graph)}
+        self._weight_rules = WEIGHT_RULES
+        self._initial = session.graph.state
+        self._digests = Digests(self._initial)
         self._saved_at, self._save_took = time.monotonic(), 0.0
 
     def start(self, resume: bool) -> Position:
         """Continue from the file, or else make sure that replacing it loses no work."""
-        if not self._path.exists():
+        if not self.path.exists():
             return Position()
-        checkpoint = Checkpoint.read(self._path)
+        checkpoint = Checkpoint.read(self.path, self._session.graph)
         if resume:
-            checkpoint.require_fit(self._session.graph, self._path)
+            checkpoint.require_fit(self._session.graph, self.path)
         run = self._own_run(checkpoint)
         if not resume:
             if not run["finished"]:
-                cause = f"{self._path} holds an unfinished run"
+                cause = f"{self.path} holds an unfinished run"
                 raise FileError(cause, hint="resume it, or delete the file to start again")
             return Position()
-        if self._source and run.get("source") not in (None, "", self._source):
-            raise FileError(
-                f"{self._path} is of a run that started from another source model",
-                hint="resume with that model, or choose another path",
-            )
-        self._source = self._source or run.get("source", "")
-        for name, value in self._settings.items():
-            if (before := run["settings"].get(name)) != value:
-                raise FileError(f"{self._path} is of a run with {name} {before}, not {value}")
-        self._session.load_state(checkpoint.state)
-        return Position(**run["position"] | {"means": Means(**run["position"]["means"])})
+        self._require_same_run(run)
+        checkpoint.require_frozen(self._digests, self.path)
+        self._run = dataclasses.replace(self._run, source=self._run.source or run["source"])
+        self._weight_rules = run["weight_rules"]
+        checkpoint.restore(self._session)
+        return Position(**run["position"] | {"tally": Tally(**run["position"]["tally"])})
 
     def is_due(self, position: Position) -> bool:
         if self._every:
@@ -84,31 +103,61 @@ class RunFile:
 
     def save(self, state: Mapping[str, Array], position: Position, *, finished: bool) -> None:
         began = time.monotonic()
-        run = {
+        run = vars(self._run) | {
             "model": self._model,
-            "source": self._source,
-            "settings": self._settings,
-            "position": dataclasses.asdict(position),
+            "weight_rules": self._weight_rules,
+            "position": vars(position) | {"tally": vars(position.tally)},
             "finished": finished,
         }
-        Checkpoint(state, json.dumps(run)).write(self._path)
+        frozen = {} if self._save_frozen else self.digests_of_frozen(state)
+        Checkpoint(without(state, frozen), frozen, self._session._size_history, run).write(
+            self.path
+        )
         self._saved_at = time.monotonic()
         self._save_took = self._saved_at - began
 
-    def _own_run(self, checkpoint: Checkpoint) -> dict[str, Any]:
-        if not checkpoint.run:
+    def digests_of_frozen(self, state: Mapping[str, Array]) -> dict[str, str]:
+        """Of the state that a new session has anyway: not of what was loaded into this one."""
+        names = [name for name in frozen_names(self._session.graph) if name in state]
+        return {k: self._digests[k] for k in names if Memory(state[k]) == Memory(self._initial[k])}
+
+    def _own_run(self, checkpoint: Checkpoint) -> Mapping[str, Any]:
+        if not (run := checkpoint.run):
             hint = "read it with load_checkpoint, and train with another path"
-            raise FileError(f"{self._path} holds state, but no training run", hint=hint)
-        run: dict[str, Any] = json.loads(checkpoint.run)
-        # Another release may build the same model from other ops. So may one of the same number,
-        # if it is from before runs had a source.
-        is_comparable = run["model"]["release"] == self._model["release"] and "source" in run
+            raise FileError(f"{self.path} holds state, but no training run", hint=hint)
+        # Another release may build the same model from other ops.
+        is_comparable = run["model"] and run["model"]["release"] == self._model["release"]
         if is_comparable and run["model"] != self._model:
             raise FileError(
-                f"{self._path} belongs to another model: the layers differ",
+                f"{self.path} belongs to another model: the layers differ",
                 hint="choose another path, or delete the file",
             )
         return run
+
+    def _require_same_run(self, run: Mapping[str, Any]) -> None:
+        if self._run.source and run["source"] not in ("", self._run.source):
+            raise FileError(
+                f"{self.path} is of a run that started from another source model",
+                hint="resume with that model, or choose another path",
+            )
+        for name, value in self._run.settings.items():
+            if (before := run["settings"].get(name)) != value:
+                raise FileError(f"{self.path} is of a run with {name} {before}, not {value}")
+        for name, fingerprint in self._run.data.items():
+            if fingerprint and run["data"].get(name, "") not in ("", fingerprint):
+                cause = f"the {name} differs from that of the run in {self.path}"
+                warnings.warn(f"{cause}, which continues on the new {name}", stacklevel=2)
+
+
+def weight_rules(checkpoint: Path) -> int:
+    """The rules by which the run of this checkpoint, if there is one, chose a file's parameters."""
+    run = Checkpoint.read(checkpoint).run if checkpoint.exists() else {}
+    return int(run.get("weight_rules", WEIGHT_RULES))
+
+
+def best_path(checkpoint: Path) -> Path:
+    """Where a run with this checkpoint keeps its best weights."""
+    return checkpoint.with_name(f"{checkpoint.stem}.best{checkpoint.suffix}")
 
 
 def _structure(graph: Graph) -> str:

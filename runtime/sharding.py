@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
-from typing import Any
+from functools import cache, cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,21 +16,33 @@ from gradir.ir.errors import DeviceError, FeedError, GradirError
 from gradir.ir.options import require_count
 from gradir.passes.batch_growth import refuse_batch_sums
 from gradir.passes.given_gradients import refuse_given_gradients
-from gradir.passes.splitting import SHARD, SHARE, TOTALS, VECTOR, split_step
+from gradir.passes.splitting import SHARD, SHARE, VECTOR, split_step, totals_input
 from gradir.runtime.bad_indices import rows_of
-from gradir.runtime.batches import (
-    Batch,
-    as_arrays,
-    count_examples,
-    fixed_batch_size,
-    take_rows,
-)
+from gradir.runtime.batches import Batch, as_arrays, count_examples, fixed_batch_size, take_rows
+from gradir.runtime.checkpoints import Digests, without
 from gradir.runtime.cores import allowed_cores, share_of_cores
+from gradir.runtime.datasets import Rows
 from gradir.runtime.devices import cuda_problem
 from gradir.runtime.gpus import gpu_identities
 from gradir.runtime.program import Program
 from gradir.runtime.ranks import Ranks
 from gradir.runtime.session import Session
+
+
+class Watcher(NamedTuple):
+    """Sees each of this rank's shards, with its `outputs`, before the state is updated."""
+
+    see: Callable[[Batch, Mapping[str, Array]], None]
+    outputs: Sequence[str]
+    extras: Sequence[str]
+    """The arrays of a batch that are only for the watcher."""
+
+
+class _Shard(NamedTuple):
+    number: int
+    share: float
+    """Of the batch's examples."""
+    rows: Batch
 
 
 class ShardedSession(Session):
@@ -54,6 +67,8 @@ class ShardedSession(Session):
         require_count("accumulate", accumulate)
         self._ranks = Ranks.of_launcher() if communicator is None else Ranks(communicator)
         self._accumulate = accumulate
+        self._watcher: Watcher | None = None
+        self._shard_outputs: list[str] = []
         place, cores = self._ranks.on_this_host(allowed_cores())
         if threads is None and len(cores) > 1:
             threads = share_of_cores(cores[place], cores)
@@ -77,9 +92,18 @@ class ShardedSession(Session):
 
     def take_first_state(self) -> None:
         """Give every rank the state of rank 0."""
-        if self._ranks.size > 1:
-            state = self.state
-            self.load_state({k: self._ranks.from_first(state[k].view) for k in state})
+        if self._ranks.size == 1:
+            return
+        with self._lock:
+            state = self._views()
+            frozen = dict(Digests(without(state, self.graph.updates)))
+            everyones = self._ranks.gather(frozen)
+            differing = [k for k in frozen if any(own[k] != frozen[k] for own in everyones)]
+            for name in self.graph.updates:  # one at a time, since each arrives as a copy
+                value = self._ranks.from_first(state[name].view)
+                if not self._ranks.is_first:
+                    self.load_state({name: value})
+            self.load_state({name: self._ranks.from_first(state[name].view) for name in differing})
 
     def load_state(self, state: Mapping[str, ArrayLike]) -> None:
         with self._lock:
@@ -93,26 +117,50 @@ class ShardedSession(Session):
     ) -> dict[str, Any]:
         """One step on the whole batch. If it fails on one rank, it fails on all."""
         with self._lock:
-            gradient, update, totals = self._parts
-            batch = {} if feeds is None else feeds
+            for file in self._files:
+                file.require_unchanged()
+            self._recall_loans()
+            gradient, update, rounds = self._parts
+            batch, known = {} if feeds is None else feeds, dict[str, Array]()
+            shards = cache(lambda: self._own_shards(batch))  # `_add_up` shares a failure to read
             with rows_of(batch):
-                known = {} if totals is None else {TOTALS: self._add_up(totals, batch)}
-                total = self._add_up(gradient, batch, known, as_mean=True)
+                for number, totals in enumerate(rounds):
+                    known[totals_input(number)] = self._add_up(totals, shards, known)
+                total = self._add_up(gradient, shards, known, is_gradient=True)
             return update.step({VECTOR: total}, self._buffers, on_device)
 
-    def _add_up(
-        self, part: Program, feeds: Batch, known: Batch | None = None, *, as_mean: bool = False
-    ) -> Array:
-        """The sum of all shards' vectors, or their mean by the shards' sizes."""
-        total, failure = None, None
-        unread = (self.graph.inputs.keys() | {SHARD, SHARE}) - part.graph.inputs.keys()
+    @contextmanager
+    def _watched(self, watcher: Watcher) -> Iterator[None]:
+        if not {*watcher.outputs} <= {*self._shard_outputs}:
+            self._shard_outputs = list(watcher.outputs)
+            self.__dict__.pop("_parts", None)
+        self._watcher = watcher
         try:
-            for share, shard in self._own_shards(feeds):
-                given = {**shard, **(known or {}), SHARE: share}
-                given = {name: value for name, value in given.items() if name not in unread}
-                vector = part.step(given, self._buffers)[VECTOR]
-                if as_mean:
+            yield
+        finally:
+            self._watcher = None
+
+    def _add_up(
+        self,
+        part: Program,
+        shards: Callable[[], list[_Shard]],
+        known: Batch,
+        *,
+        is_gradient: bool = False,
+    ) -> Array:
+        """The sum of all shards' vectors. Gradients are weighted by the shards' sizes."""
+        total, failure, watcher = None, None, self._watcher
+        optional = {*self.graph.inputs, *known, SHARD, SHARE, *(watcher.extras if watcher else ())}
+        unread = optional - part.graph.inputs.keys()
+        try:
+            for number, share, rows in shards():
+                given = {**rows, **known, SHARD: np.array(number, INT64), SHARE: share}
+                outputs = part.step({k: given[k] for k in given if k not in unread}, self._buffers)
+                vector = outputs.pop(VECTOR)
+                if is_gradient:
                     vector *= share
+                if is_gradient and watcher:
+                    watcher.see(rows, outputs)
                 total = vector if total is None else np.add(total, vector, out=total)
         except GradirError as error:
             failure = error
@@ -125,34 +173,37 @@ class ShardedSession(Session):
             raise next(filter(None, self._ranks.gather(failure)))
         return total
 
-    def _own_shards(self, feeds: Batch) -> Iterable[tuple[float, Batch]]:
-        """Each with its share of the batch. A small batch leaves some ranks without any."""
-        batch = as_arrays(feeds)
-        if not (examples := count_examples(batch)):
+    def _own_shards(self, feeds: Batch) -> list[_Shard]:
+        """A small batch leaves some ranks without any."""
+        batch = feeds if isinstance(feeds, Rows) else as_arrays(feeds)
+        if not (examples := len(batch.rows) if isinstance(batch, Rows) else count_examples(batch)):
             raise FeedError("the batch holds no examples")
         fixed = fixed_batch_size(self.graph.inputs)
         if fixed and examples % fixed:
             raise FeedError(
                 f"{examples} examples cannot be cut into the model's batches of {fixed}"
             )
-        shards = examples // fixed if fixed else self.shards
-        for number in range(self.rank, shards, self._ranks.size):
-            start, end = (examples * n // shards for n in (number, number + 1))
+        count, shards = examples // fixed if fixed else self.shards, []
+        for number in range(self.rank, count, self._ranks.size):
+            start, end = (examples * n // count for n in (number, number + 1))
             if end > start:
-                rows = take_rows(batch, slice(start, end))
-                yield (end - start) / examples, {**rows, SHARD: np.array(number, INT64)}
+                cut = slice(start, end)
+                rows = batch.part(cut) if isinstance(batch, Rows) else take_rows(batch, cut)
+                shards.append(_Shard(number, (end - start) / examples, rows))
+        return shards
 
     @cached_property
-    def _parts(self) -> tuple[Program, Program, Program | None]:
+    def _parts(self) -> tuple[Program, Program, list[Program]]:
         """All run on the session's buffers, so that the weights never leave the device."""
-        split = split_step(self.graph)
+        split = split_step(self.graph, self._shard_outputs)
         unreported, logs = replace(self._options, report=None), self._size_logs
         return (
             Program(split.gradient, self._options, self.settings, logs["gradient"]),
             Program(split.update, unreported, self.settings, logs["update"]),
-            Program(split.totals, unreported, self.settings, logs["totals"])
-            if split.totals
-            else None,
+            [
+                Program(totals, unreported, self.settings, logs[f"totals {number}"])
+                for number, totals in enumerate(split.totals)
+            ],
         )
 
 

@@ -57,9 +57,8 @@ def have_equal_bytes(a: Array, b: Array) -> bool:
 def mapping_of(array: Array) -> mmap.mmap | None:
     """The read-only map of a file in which the array lies, if it lies in one."""
     buffer: object = _owner(array).base
-    if isinstance(buffer, memoryview) and buffer.readonly and isinstance(buffer.obj, mmap.mmap):
-        return buffer.obj
-    return None
+    buffer = buffer.obj if isinstance(buffer, memoryview) else buffer  # np.memmap holds it directly
+    return buffer if isinstance(buffer, mmap.mmap) and memoryview(buffer).readonly else None
 
 
 def release(array: Array) -> None:

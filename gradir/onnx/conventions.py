@@ -38,3 +38,4 @@ def next_name(state: str) -> str:
 def state_path(model: Path) -> Path:
     """The file beside a training step that holds its initial state."""
     return model.with_suffix(".safetensors")
+

@@ -7,6 +7,7 @@ from gradir.ir import Tensor
 from gradir.passes.precision.factors import LARGEST_SCALE
 from gradir.passes.precision.options import AdaptiveScale, DynamicScale
 
+SCALE, ROOM = "loss_scale.scale", "loss_scale.room"
 _BACK_OFF, _LEAST_ROOM = 4, 2.0**-12
 _RECOVERY = 2 ** (1 / 1000)
 
@@ -21,7 +22,7 @@ class Steering:
 class DynamicSteering(Steering):
     def __init__(self, options: DynamicScale) -> None:
         self._options = options
-        self.scale = ops.state("loss_scale.scale", float(options.scale))
+        self.scale = ops.state(SCALE, float(options.scale))
 
     def updates(self, finite: Tensor) -> dict[Tensor, Tensor]:
         is_due, counted = _count_good_steps(finite, self._options.growth_interval)
@@ -39,7 +40,7 @@ class AdaptiveSteering(Steering):
     def __init__(self, options: AdaptiveScale, loss: Tensor) -> None:
         self._interval, self._loss = options.interval, loss
         self.refresh = ops.state("loss_scale.refresh", True) if options.interval > 1 else None
-        self.room = ops.state("loss_scale.room", 1.0)
+        self.room = ops.state(ROOM, 1.0)
 
     def updates(self, finite: Tensor) -> dict[Tensor, Tensor]:
         updates = super().updates(finite)

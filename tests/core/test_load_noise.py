@@ -11,8 +11,8 @@ from gradir import optim
 from gradir.onnx.importer import import_model
 from gradir.onnx.loading import ModelFile
 from gradir.runtime import load_checkpoint
-from gradir.runtime.checkpoints import Checkpoint
 from tests.support.onnx_models import make_model
+from tests.support.saved_files import write_format_1
 
 N = 40_000
 NOISY = "g (float[n] x) => (y) { noise = RandomNormalLike(x)  z = Mul(x, w)  y = Add(z, noise) }"
@@ -126,6 +126,6 @@ def test_a_checkpoint_from_before_noise_had_state_still_loads(tmp_path):
 
     old, new = session(False), session(True)
     old.run({"x": np.ones(3)})
-    Checkpoint(old.state).write(tmp_path / "old.safetensors")
+    write_format_1(old.state, tmp_path / "old.safetensors")
     load_checkpoint(new, tmp_path / "old.safetensors")
     assert new.state["scale"] == old.state["scale"] != 1

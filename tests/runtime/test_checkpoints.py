@@ -1,5 +1,7 @@
 import json
 import signal
+import tracemalloc
+import warnings
 
 import numpy as np
 import pytest
@@ -7,9 +9,10 @@ import safetensors.numpy
 
 import gradir as gr
 from gradir import nn, optim
+from gradir.passes import DynamicScale
 from gradir.runtime import load_checkpoint, save_checkpoint, train
-from gradir.runtime.checkpoints import Checkpoint
 from tests.support.processes import run_python
+from tests.support.saved_files import write_format_1
 from tests.support.trainee import DATA, RUN, classifier, disturb, step
 
 
@@ -148,7 +151,7 @@ def test_damage_anywhere_is_refused_and_nothing_is_overwritten(path):
 
 @pytest.mark.parametrize(
     "metadata, message",
-    [(None, "not a gradir checkpoint"), ({"gradir.checkpoint": "2"}, "format '2'")],
+    [(None, "not a gradir checkpoint"), ({"gradir.checkpoint": "3"}, "format '3'")],
 )
 def test_other_safetensors_are_refused(path, metadata, message):
     safetensors.numpy.save_file(dict(step().state), path, metadata)
@@ -156,6 +159,7 @@ def test_other_safetensors_are_refused(path, metadata, message):
         resume(path, resume=False)
 
 
+@pytest.mark.filterwarnings("ignore:the data differs")
 def test_divergence_keeps_the_last_sound_checkpoint(path):
     resume(path, epochs=1)
     before = path.read_bytes()
@@ -209,7 +213,7 @@ def test_statistics_that_overflow_are_an_error_though_the_loss_is_finite(path):
     assert not path.exists()
 
 
-@pytest.mark.filterwarnings("ignore:.*step was skipped")
+@pytest.mark.filterwarnings("ignore:.*step was skipped", "ignore:the data differs")
 def test_a_run_that_skips_every_step_is_an_error_also_when_resumed(path):
     graph = gr.training_step(classifier(), optim.SGD(0.1), precision="float16")
     spoiled = DATA | {"x": DATA["x"] * np.nan}
@@ -221,16 +225,6 @@ def test_a_run_that_skips_every_step_is_an_error_also_when_resumed(path):
         resume(path, graph, spoiled)
 
 
-def test_a_run_from_before_runs_had_a_source_may_have_had_other_ops(path, uninterrupted):
-    resume(path, epochs=1)
-    checkpoint = Checkpoint.read(path)
-    run = json.loads(checkpoint.run)
-    del run["source"]
-    run["model"]["structure"] = "other"
-    Checkpoint(checkpoint.state, json.dumps(run)).write(path)
-    np.testing.assert_equal(resume(path), uninterrupted)
-
-
 def test_float16_weights_pass_between_a_model_and_its_training_step(path):
     w = gr.parameter("w", [1, 2], "float16")
     graph = gr.Graph({"loss": w.sum().astype("float32")})
@@ -240,18 +234,91 @@ def test_float16_weights_pass_between_a_model_and_its_training_step(path):
     save_checkpoint(trained, path)
     load_checkpoint(inference, path)
     assert inference.run()["loss"] == 2.5
-    Checkpoint({**start, "w": np.float16([3, 4])}).write(path)  # as release 0.1 wrote it
+    write_format_1({**start, "w": np.float16([3, 4])}, path)
     load_checkpoint(trained, path)
     assert trained.state["w"].tolist() == [3, 4]
 
 
-def test_a_checkpoint_in_which_a_buffer_was_trained_still_loads(path):
+def test_a_checkpoint_of_format_1_in_which_a_buffer_was_trained_still_loads(path):
     def session_with(table):
         loss = gr.sum(gr.parameter("w", [1.0, 2.0]) * table("table", [3.0, 4.0]))
         return gr.compile(gr.training_step(gr.Graph({"loss": loss}), optim.Adam(0.1)))
 
     before, now = session_with(gr.parameter), session_with(gr.state)
     before.run()
-    save_checkpoint(before, path)
+    write_format_1(before.state, path)
     load_checkpoint(now, path)
     np.testing.assert_equal(dict(now.state), {name: before.state[name] for name in now.state})
+
+
+def head_only(seed=1):
+    return gr.training_step(classifier(0.3, seed=seed), optim.Adam(0.05), frozen="w1")
+
+
+def test_a_checkpoint_of_the_changing_state_resumes_and_loads(path):
+    expected = resume(path.with_name("whole"), head_only())
+    resume(path, head_only(), epochs=1, save_frozen=False)
+    assert safetensors.numpy.load_file(path).keys() == {*head_only().updates, "random/seed"}
+    np.testing.assert_equal(resume(path, head_only(), save_frozen=False), expected)
+    load_checkpoint(inference := gr.compile(classifier()), path)
+    np.testing.assert_equal(inference.state["w2"], expected[0]["w2"])
+
+
+def test_it_is_refused_for_other_frozen_weights(path):
+    resume(path, head_only(), epochs=1, save_frozen=False)
+    with pytest.raises(gr.FileError, match="other values of 'w1'"):
+        resume(path, head_only(seed=2))
+    save_checkpoint(gr.compile(head_only()), path, save_frozen=False)
+    other = gr.compile(classifier(seed=2))
+    with pytest.raises(gr.FileError, match="other values of 'w1'"):
+        load_checkpoint(other, path)
+    np.testing.assert_equal(other.state, dict(other.graph.state))
+
+
+def test_frozen_state_that_was_loaded_during_the_run_stays_in_the_checkpoint(path):
+    first, _ = resume(path, head_only(), epochs=1)
+    for epochs in (2, 3):
+        state, _ = resume(path, head_only(seed=2), epochs=epochs, save_frozen=False)
+        np.testing.assert_equal(state["w1"], first["w1"])
+
+
+@pytest.mark.parametrize("in_batches", [False, True])
+def test_resuming_on_other_data_of_the_same_length_warns(path, in_batches):
+    def run(data, epochs):
+        given = {"data": [data], "batch_size": None} if in_batches else {"data": data}
+        resume(path, epochs=epochs, **given)
+
+    run(DATA, 1)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        run(DATA | {"x": DATA["x"].astype("float32")}, 2)
+    labels = DATA["labels"].copy()
+    labels[17] = (labels[17] + 1) % 3
+    with pytest.warns(UserWarning, match="the data differs from that of the run"):
+        run(DATA | {"labels": labels}, 3)
+
+
+@pytest.mark.filterwarnings("ignore:.*step was skipped")
+def test_an_epoch_skipped_while_the_loss_scale_settles_only_warns(path):
+    def graph(least):
+        scale = DynamicScale(2.0**26, min_scale=least)
+        return gr.training_step(classifier(), optim.SGD(0.1), precision="float16", loss_scale=scale)
+
+    with pytest.warns(UserWarning, match="nothing is learned yet: all 5 steps"):
+        resume(path, graph(1), epochs=1)
+    assert resume(path, graph(1))[0]["optimizer.step"] > 0
+    with pytest.raises(gr.GradirError, match="all 5 steps were skipped"):
+        resume(path.with_name("stuck"), graph(2.0**25), epochs=1)
+
+
+def test_a_checkpoint_is_written_and_read_without_a_copy_of_the_state(path):
+    w = gr.parameter("w", np.ones((2048, 2100), "f"))
+    loss = gr.mean(gr.input("x", ("batch", 2048)) @ w)
+    graph = gr.training_step(gr.Graph({"loss": loss}), optim.Adam())
+    session, data = gr.compile(graph, kernels="portable"), {"x": np.ones((2, 2048), "f")}
+    options = {"checkpoint": path, "resume": True, "keep_best": True, "progress": False}
+    train(session, data, **options)
+    tracemalloc.start()
+    train(session, data, epochs=2, **options)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < graph.state["w"].nbytes / 4

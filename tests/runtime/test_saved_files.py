@@ -9,7 +9,7 @@ import pytest
 
 import gradir as gr
 from gradir.runtime import load_checkpoint, train
-from tests.support.saved_files import DATA, RUN, STEPS, graphs
+from tests.support.saved_files import DATA, RUN, STEPS, graphs, steered_run
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -49,3 +49,21 @@ def test_a_checkpoint_in_a_loop_of_ones_own(folder):
     session = gr.compile(graphs()[1], device="cpu")
     load_checkpoint(session, folder / "run.safetensors")
     assert session.state["optimizer.step"] == 4
+
+
+@pytest.mark.parametrize("release", ["first", "second"])
+def test_the_runs_that_each_release_wrote(folder, release):
+    path = shutil.copy(FIXTURES / "checkpoint_1" / f"{release}.safetensors", folder)
+    session = gr.compile(graphs()[1], device="cpu")
+    history = train(session, DATA, checkpoint=path, resume=True, save_frozen=False, **RUN)
+    assert_expected(folder, "history", history["loss"])
+    assert_expected(folder, "head/kernel", session.state["head/kernel"])
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("folder", ["checkpoint_2"], indirect=True)
+def test_a_run_of_the_changing_state_with_metrics_and_best_weights(folder):
+    state, history = steered_run(checkpoint=folder / "run.safetensors", resume=True)
+    assert_expected(folder, "head/kernel", state["head/kernel"])
+    for name in ("loss", "confusion"):
+        assert_expected(folder, name, history[name])

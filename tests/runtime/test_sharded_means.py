@@ -8,6 +8,7 @@ import pytest
 import gradir as gr
 from gradir import nn, optim
 from gradir.models.multibox import multibox_loss
+from gradir.passes.splitting import split_step
 from gradir.runtime import ShardedSession
 from tests.support.onnx_files import save_model
 from tests.support.processes import run_python
@@ -140,19 +141,101 @@ for labels, mean in [([9, -1, -1, 1, 2, 4], 4), ([3], 3)]:
     assert done.returncode == 0, done.stderr
 
 
+def dice(p, m, axis=None, smooth=0.5):
+    return gr.mean(1 - (2 * gr.sum(p * m, axis) + smooth) / (p.sum(axis) + m.sum(axis) + smooth))
+
+
+def generalized_dice(p, m):
+    weights = 1 / (gr.square(m.sum(0)) + 1)
+    return 1 - (2 * gr.sum(weights * (p * m).sum(0)) + 0.1) / (
+        gr.sum(weights * (p + m).sum(0)) + 0.1
+    )
+
+
+def balanced(e, m):
+    weights = m / (m.sum() + 1) + (1 - m) / ((1 - m).sum() + 1)
+    return gr.sum(e * weights) / gr.sum(weights)
+
+
+def squashed(loss):
+    return masked(lambda e, m: loss(nn.sigmoid(e / 8 - 1), m))
+
+
+FUNCTIONS_OF_SUMS = {
+    "dice": squashed(dice),
+    "dice by column": squashed(lambda p, m: dice(p, m, 0)),
+    "dice by example": squashed(lambda p, m: dice(p, m, 1)),
+    "dice, batch last": squashed(lambda p, m: dice(p.T, m.T, 1)),
+    "generalized dice": squashed(generalized_dice),
+    "log dice": squashed(lambda p, m: gr.log(p.sum() + m.sum()) - gr.log(gr.sum(p * m))),
+    "flat dice": squashed(lambda p, m: 1 - p.reshape(-1) @ m.reshape(-1) / (p.sum() + m.sum())),
+    "clamped dice": squashed(lambda p, m: gr.sum(p * m) / gr.maximum(p.sum() + m.sum(), 30)),
+    "dice and mean": squashed(lambda p, m: dice(p, m) + gr.mean(p * p)),
+    "mean + epsilon": masked(lambda e, m: gr.mean(e * m) / (gr.mean(m) + 0.1)),
+    "mean first": masked(lambda e, m: gr.mean(e * m / (gr.mean(m) + 0.1))),
+    "mask first": LOSSES["mask first"],
+    "by column": LOSSES["by column"],
+    "root": masked(lambda e, m: gr.sqrt(gr.mean(e))),
+    "product": masked(lambda e, m: gr.mean(e) * gr.mean(m)),
+    "share of a class": masked(lambda e, m: gr.mean(e * gr.abs(m - gr.mean(m)))),
+    "balanced": masked(balanced),
+    "constant weights": lambda y, z: nn.mean_squared_error(y, z.sum(2), weights=[1, 2, 3, 4]),
+}
+
+
+def sharded(loss, rows):
+    step = step_of(loss, (rows, 4))
+    return ShardedSession(step, accumulate=4 if rows == "batch" else 1, kernels="portable")
+
+
+@pytest.mark.parametrize("name", FUNCTIONS_OF_SUMS)
+def test_any_function_of_the_batchs_sums_is_exact(name):
+    loss = FUNCTIONS_OF_SUMS[name]
+    expected = two_steps(gr.compile(step_of(loss, (6, 4)), kernels="portable"))
+    assert np.isfinite(expected).all()
+    start = [0, 0, *W.ravel()]
+    for rows in ["batch", 1, 2]:
+        found = two_steps(sharded(loss, rows))
+        np.testing.assert_allclose(
+            np.subtract(found, start), np.subtract(expected, start), 1e-3, 5e-7, err_msg=str(rows)
+        )
+
+
+def test_a_plain_mean_needs_no_totals_and_a_masked_one_no_weights():
+    plain = step_of(lambda y, z: nn.cross_entropy(y, z) + gr.mean(z * z))
+    assert not split_step(plain).totals
+    (totals,) = split_step(step_of(LOSSES["ignored"])).totals
+    assert not totals.variables
+
+
+def test_a_network_for_one_example_keeps_its_own_statistics():
+    def step(rows, axis):
+        x = gr.input("x", (rows, 4, 5))
+        x = x - gr.mean(x, axis, keepdims=True)
+        x = x / gr.max(abs(x), axis, keepdims=True)
+        z = x @ gr.parameter("w", W)
+        labels = gr.input("labels", (rows, 4), "int64")
+        return gr.training_step(gr.Graph({"loss": LOSSES["ignored"](labels, z)}), optim.SGD(0.5))
+
+    found, expected = ShardedSession(step(1, None)), gr.compile(step(6, (1, 2)))
+    np.testing.assert_allclose(two_steps(found), two_steps(expected), 1e-4, 1e-6)
+
+
 @pytest.mark.parametrize(
-    "loss",
+    "loss, sizes",
     [
-        lambda e, m: gr.sum(e * m) / (gr.sum(e) + gr.sum(m)),
-        lambda e, m: gr.sqrt(gr.mean(e)),
-        lambda e, m: gr.mean(e) * gr.mean(m),
-        lambda e, m: gr.mean(e) / (gr.sum(m) + 1),
-        lambda e, m: gr.mean(e * (1 + m * gr.sum(1 - m) / (gr.sum(m) + 1))),
-        lambda e, m: gr.mean(e * gr.abs(m - gr.mean(m))),
-        lambda e, m: gr.max(e * m),
+        (lambda e, m: gr.mean(e) / (gr.sum(m) + 1), ["batch", 1, 2]),
+        (lambda e, m: gr.max(e * m), ["batch", 1, 2]),
+        (lambda e, m: gr.mean(gr.square(e - gr.mean(e))), ["batch", 1, 2]),
+        (lambda e, m: gr.mean(e * (1 + m / (gr.sum(m) + 1))), ["batch", 1, 2]),
+        (lambda e, m: gr.tanh(gr.sum(e) / 100), ["batch", 1, 2]),
+        (lambda e, m: gr.mean(nn.log_softmax(e @ e.T)), ["batch", 2]),
+        (lambda e, m: gr.mean(nn.softmax(e, 0) * m), ["batch", 2]),
+        (lambda e, m: gr.sum(e * m), [1, 2]),
     ],
-    ids=["dice", "root", "product", "shrinking", "ratio of classes", "share of a class", "max"],
+    ids=["shrinking", "max", "centred", "uneven", "tanh", "pairs", "softmax", "sum"],
 )
-def test_a_loss_that_shards_cannot_add_up_gets_a_warning(loss):
-    with pytest.warns(UserWarning, match="'loss' is not a mean"):
-        ShardedSession(step_of(masked(loss)), accumulate=2).run({"x": X, "labels": LABELS})
+def test_a_loss_that_shards_cannot_add_up_gets_a_warning(loss, sizes):
+    for rows in sizes:
+        with pytest.warns(UserWarning, match="'loss' is not a mean"):
+            split_step(step_of(masked(loss), (rows, 4)))

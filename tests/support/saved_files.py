@@ -1,23 +1,22 @@
-"""The model behind tests/fixtures/format_N/, and the script that wrote those files.
+"""The model behind the files in tests/fixtures/, which are never written again.
 
-When a format gets a new version, add a folder, and leave the old ones as they are:
-python -m tests.support.saved_files tests/fixtures/format_2
+format_1/ holds a model, a training step and a run of format 1. In checkpoint_1/, two releases have
+each written the same run. This script wrote checkpoint_2/; a new format gets a new folder:
+python -m tests.support.saved_files tests/fixtures/checkpoint_3
 """
 
 import json
 import sys
-from contextlib import suppress
+import zlib
 from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
-import onnxruntime
 import safetensors.numpy
 
 import gradir as gr
 from gradir import nn, optim
-from gradir.runtime import train
-from tests.support.trainee import disturb
+from gradir.runtime import Metric, train
 
 DATA = {
     "images": np.sin(np.arange(600.0) ** 2).reshape(10, 5, 6, 2).astype("float32"),
@@ -42,33 +41,46 @@ def graphs():
     return gr.Graph({"logits": logits(False)}), gr.training_step(loss, optim.Adam(0.05))
 
 
+def steered_run(**options):
+    """The state and the history of a run that uses all that a checkpoint can hold."""
+    images = gr.input("images", ("batch", 5, 6, 2))
+    labels = gr.input("labels", ("batch",), "int64")
+    hidden = gr.tanh(nn.Dense("body", 60, 8)(images.reshape(images.shape[0], 60)))
+    logits = nn.Dense("head", 8, 3)(nn.Dropout("drop", 0.25)(hidden, training=True))
+    graph = gr.Graph({"loss": nn.cross_entropy(labels, logits, ignore_label=0), "logits": logits})
+    # Set here, so that a change to the layers' initial values leaves the digests right.
+    graph = graph.with_state(
+        {k: np.arange(w.size).reshape(w.shape) % 7 / 8 - 0.375 for k, w in graph.parameters.items()}
+    )
+    session = gr.compile(gr.training_step(graph, optim.Adam(0.05), frozen="body/*"), device="cpu")
+    steering = {"keep_best": True, "maximize": "loss", "save_frozen": False}
+    metrics = {"confusion": Metric.confusion_matrix()}
+    history = train(session, DATA, metrics=metrics, **RUN | steering | options)
+    return session.state, history
+
+
 def write(folder):
-    """The expected values are plain onnxruntime's, and those of a run that was never stopped."""
+    """A run that stopped within its second epoch, and the results of one that did not."""
     folder.mkdir(parents=True)
-    model, step = graphs()
-    gr.save(gr.optimize(model, device="cpu"), folder / "model.onnx", device="cpu")
-    gr.save(gr.optimize(step, device="cpu"), folder / "step.onnx", device="cpu")
-    plain = onnxruntime.InferenceSession(folder / "model.onnx", providers=["CPUExecutionProvider"])
-    (logits,) = plain.run(None, {"images": DATA["images"][:2]})
-    plain = onnxruntime.InferenceSession(folder / "step.onnx", providers=["CPUExecutionProvider"])
-    state, losses = safetensors.numpy.load_file(folder / "step.safetensors"), []
-    for _ in range(STEPS):
-        loss, *following = plain.run(["loss", *(f"{name}.next" for name in state)], DATA | state)
-        state = dict(zip(state, following, strict=True))
-        losses.append(loss.item())
-    whole, stopped = gr.compile(step, device="cpu"), gr.compile(step, device="cpu")
-    history = train(whole, DATA, **RUN)
-    disturb(stopped, "run", 5, "raise")
+    state, history = steered_run()
     # As from an earlier release, whose ops a resumed run need not share.
-    with patch("gradir.runtime.resuming.release", lambda: "0.0.0"), suppress(RuntimeError):
-        train(stopped, DATA, checkpoint=folder / "run.safetensors", checkpoint_every=1, **RUN)
-    expected = {
-        "logits": logits.tolist(),
-        "losses": losses,
-        "history": history["loss"],
-        "head/kernel": whole.state["head/kernel"].tolist(),
-    }
-    (folder / "expected.json").write_text(json.dumps(expected, indent=2) + "\n")
+    with patch("gradir.runtime.resuming.release", lambda: "0.0.0"):
+        steered_run(
+            checkpoint=folder / "run.safetensors", on_step=lambda at: at.step == 4 and at.stop()
+        )
+    expected = {k: np.asarray(v).tolist() for k, v in history.items()}
+    expected["head/kernel"] = state["head/kernel"].tolist()
+    (folder / "expected.json").write_text(json.dumps(expected) + "\n")
+
+
+def write_format_1(state, path):
+    """What `save_checkpoint` wrote in that format."""
+    crc, state = 0, dict(sorted(state.items()))
+    for name, array in state.items():
+        crc = zlib.crc32(json.dumps([name, array.dtype.name, array.shape]).encode(), crc)
+        crc = zlib.crc32(array.tobytes(), crc)
+    metadata = {"gradir.checkpoint": "1", "gradir.run": "", "gradir.crc32": f"{crc:08x}"}
+    safetensors.numpy.save_file(state, path, metadata)
 
 
 if __name__ == "__main__":
