@@ -16,7 +16,7 @@ from gradir.passes.memory.modes import format_size
 from gradir.passes.pipeline import Options, run_pipeline
 from gradir.passes.report import Fallback, collecting_fallbacks
 
-_LARGE_STEP = 4 * 2**20
+_LARGE_STEP, _LARGE_ARENA = 4 << 20, 16 << 20
 
 
 @dataclass(frozen=True, repr=False)
@@ -80,7 +80,7 @@ class Plan:
 
 
 def lower(graph: Graph, options: Options, *, generated: bool) -> Plan:
-    """The plan of `graph`, whose sizes are fixed, with generated kernels or with portable ones."""
+    """The plan of `graph`, whose sizes are fixed or have spans, in one kind of kernels."""
     backend = options.backend
     # A graph that was optimised or saved before has carried out its memory mode already.
     saves_memory = graph.memory is not None or any(Trait.ORDERS in n.op.traits for n in graph.nodes)
@@ -92,7 +92,7 @@ def lower(graph: Graph, options: Options, *, generated: bool) -> Plan:
             backend,
             "generated",
             free_early=True,
-            shared_arena=saves_memory,
+            shared_arena=saves_memory or peak_memory(lowered) >= _LARGE_ARENA,
             fallbacks=tuple(fallbacks),
         )
     lowered = run_pipeline(graph, backend.portable_passes, options)

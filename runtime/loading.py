@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -13,10 +14,12 @@ from typing import Any
 
 import onnxruntime as ort
 
-from gradir.ir import OptionError, require_choice
+from gradir.ir import Graph, OptionError, require_choice
 from gradir.ir.errors import DeviceError, OutOfMemoryError
 from gradir.ir.options import require_count
+from gradir.onnx import export
 from gradir.onnx.serializing import with_weights_as_inputs
+from gradir.ops import constant
 from gradir.passes.backends import CPU_BACKEND, Backend
 from gradir.passes.memory.modes import format_size
 from gradir.runtime.cores import default_threads
@@ -64,7 +67,7 @@ class Settings:
     skip_optimizer: bool = False
     """Run the nodes as they stand, without onnxruntime's own optimiser."""
     shared_arena: bool = False
-    """Take host memory from one arena for the whole process, which is never given back."""
+    """Take host memory from one arena for the whole process."""
     custom_ops: Path | None = None
     """A library of them."""
 
@@ -110,6 +113,8 @@ def open_session(
         session = ort.InferenceSession(model, options, providers=providers, enable_fallback=0)
         if not backend.is_host:
             outlive_captures(session)
+    if settings.shared_arena:
+        weakref.finalize(session, _trim_shared_arena, _arena_user()).atexit = False
     if backend.provider not in session.get_providers():
         raise DeviceError(f"onnxruntime fell back from {backend.target} to the CPU")
     return session
@@ -196,6 +201,22 @@ def _create_shared_arena() -> None:
     )
     with contextlib.suppress(Exception):  # the program has registered an arena of its own
         ort.create_and_register_allocator(host, None)
+
+
+@cache
+def _arena_user() -> Any:
+    """The smallest session on the shared arena. Only a run can trim an arena."""
+    options = ort.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = FATAL_ONLY, 1
+    options.add_session_config_entry("session.use_env_allocators", "1")
+    model = export(Graph({"y": constant(0.0)})).model.SerializeToString()
+    return ort.InferenceSession(model, options, providers=[CPU_BACKEND.provider])
+
+
+def _trim_shared_arena(user: Any) -> None:
+    options = ort.RunOptions()
+    options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+    user.run(None, {}, options)
 
 
 def _cuda_options(index: int, cuda: CudaOptions) -> dict[str, int | str]:

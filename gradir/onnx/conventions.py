@@ -38,4 +38,3 @@ def next_name(state: str) -> str:
 def state_path(model: Path) -> Path:
     """The file beside a training step that holds its initial state."""
     return model.with_suffix(".safetensors")
-
