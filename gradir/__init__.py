@@ -1,7 +1,7 @@
 """gradir: gradients and whole training steps as one standard ONNX graph."""
 
-from gradir import models, nn, optim, passes, random, runtime
-from gradir.api import compile, optimize, plan, save
+from gradir import finetune, models, nn, optim, passes, random, runtime
+from gradir.api import compile, load, optimize, plan, save
 from gradir.autodiff import (
     custom_gradient,
     gradients,
@@ -37,7 +37,6 @@ from gradir.ir.errors import (
     ShapeError,
     UnimplementedGradientError,
 )
-from gradir.onnx import load
 from gradir.ops import (
     abs,
     add,
@@ -196,6 +195,7 @@ __all__ = [
     "erf",
     "exp",
     "expand_dims",
+    "finetune",
     "flip",
     "floor",
     "full",

@@ -6,10 +6,13 @@ from collections.abc import Mapping
 
 from gradir import onnx
 from gradir.files import PathLike
+from gradir.finetune.batching import with_dynamic_batch
 from gradir.ir import Graph
 from gradir.ir.graph import require_graph
+from gradir.onnx import conventions
 from gradir.onnx.declarations import Declarations
 from gradir.onnx.importer import undeclared
+from gradir.onnx.loading import ModelFile
 from gradir.passes import pipeline, reduce_memory, simplify
 from gradir.passes.backends import backend_for
 from gradir.passes.expansion import expand_for_onnx
@@ -24,6 +27,26 @@ from gradir.runtime.planning import make_plan
 from gradir.runtime.tuning import DeviceTimer
 
 undeclared.infer_with(output_types)
+
+
+def load(
+    path: PathLike,
+    *,
+    batch_norm: str = "file",
+    weight_rules: int = conventions.WEIGHT_RULES,
+    dynamic_batch: bool = False,
+) -> Graph:
+    """The graph of an ONNX file. For a saved training step, the state file beside it is read too.
+
+    `batch_norm` is "file", to keep each BatchNormalization node's mode; "training", to use the
+    batch's statistics and update the stored ones; or "inference", to use the stored ones.
+    `weight_rules` 1 or 2 chooses the parameters as an earlier release did, to resume its runs.
+    `dynamic_batch` frees a batch size that the export fixed, and runs both models to check that.
+    """
+    file = ModelFile(path, weight_rules)
+    graph = (with_dynamic_batch(file) if dynamic_batch else file).load(batch_norm=batch_norm)
+    file.warn_of_idle_mode(batch_norm)
+    return graph
 
 
 def optimize(

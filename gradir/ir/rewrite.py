@@ -40,15 +40,19 @@ def rewrite(graph: Graph, rules: Sequence[Rule] = ()) -> Graph:
     return graph.replace(mapping=driver.result)
 
 
-def transform(graph: Graph, replace: Replacer, *, keep_order: bool = False) -> Graph:
+def transform(
+    graph: Graph, replace: Replacer, *, keep_order: bool = False, keep_state: bool = True
+) -> Graph:
     """Offer each node once, with its new operands, for a pass that works from a plan.
 
     `replace` sees the original node, and returns its new results or None to keep its op. If it
     replaces nodes only one for one, or by an operand, `keep_order` keeps the graph's schedule.
+    Without `keep_state`, state that nothing reads any more leaves the graph.
     """
     new = _replay(graph.nodes, {}, replace)
     order = dict.fromkeys(new[node.outputs[0]].node for node in graph.nodes) if keep_order else ()
-    return graph.replace(mapping=new.__getitem__, order=list(order) or graph.nodes)
+    unlisted: dict[str, Sequence[Tensor]] = {} if keep_state else {"variables": []}
+    return graph.replace(mapping=new.__getitem__, order=list(order) or graph.nodes, **unlisted)
 
 
 def bypass(graph: Graph, kind: type[Effect]) -> Graph:

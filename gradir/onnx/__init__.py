@@ -2,7 +2,6 @@
 
 from gradir.onnx.export import Export, export
 from gradir.onnx.importer import import_model
-from gradir.onnx.loading import load
 from gradir.onnx.opaque import Opaque
 from gradir.onnx.reading import read_model
 from gradir.onnx.saving import save

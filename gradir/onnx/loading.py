@@ -24,21 +24,6 @@ from gradir.onnx.stateless import without_counter
 from gradir.ops.random import COUNTER
 
 
-def load(
-    path: PathLike, *, batch_norm: str = "file", weight_rules: int = conventions.WEIGHT_RULES
-) -> Graph:
-    """The graph of an ONNX file. For a saved training step, the state file beside it is read too.
-
-    `batch_norm` is "file", to keep each BatchNormalization node's mode; "training", to use the
-    batch's statistics and update the stored ones; or "inference", to use the stored ones.
-    `weight_rules` 1 or 2 chooses the parameters as an earlier release did, to resume its runs.
-    """
-    file = ModelFile(path, weight_rules)
-    graph = file.load(batch_norm=batch_norm)
-    file.warn_of_idle_mode(batch_norm)
-    return graph
-
-
 class ModelFile:
     """An ONNX file that has been read."""
 
@@ -51,6 +36,12 @@ class ModelFile:
         self.model = read_model(self.path)
         if weight_rules == conventions.WEIGHT_RULES:
             unmerge(self.model.graph)
+
+    def with_model(self, model: ModelProto) -> ModelFile:
+        """This file, as if it held an edited copy of its model."""
+        edited = copy.copy(self)
+        edited.model = model
+        return edited
 
     @property
     def places(self) -> dict[str, tuple[Place, ...]]:

@@ -7,7 +7,17 @@ import gradir as gr
 from gradir.runtime.gradient_check import GradientCheck
 from gradir.tools.viewer.views import View
 
-MODULES = [gr, gr.nn, gr.nn.initializers, gr.optim, gr.random, gr.models, gr.passes, gr.runtime]
+MODULES = [
+    gr,
+    gr.nn,
+    gr.nn.initializers,
+    gr.optim,
+    gr.random,
+    gr.models,
+    gr.finetune,
+    gr.passes,
+    gr.runtime,
+]
 RESULTS = [GradientCheck, View]
 """Public functions return these, but they have no public name."""
 MADE_BY_GRADIR = {

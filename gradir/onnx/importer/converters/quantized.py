@@ -106,7 +106,7 @@ def restore_dequantize(centered: Tensor, scale: Tensor) -> Tensor:
 def _dequantize(node: OnnxNode, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
     if code := node.get("output_dtype"):
         scale = scale.astype(element_type(code, "its result"))
-    return to_floats(x, scale, zero, node["axis"], node.get("block_size", 0))
+    return to_floats(x, scale, zero, node.get("axis", 1), node.get("block_size", 0))
 
 
 @imports("QuantizeLinear")
@@ -123,7 +123,7 @@ def _quantize(node: OnnxNode, x: Tensor, scale: Tensor, zero: Tensor | None = No
         )
         zero = ops.constant(0, limits[0])
     x = x if x.type.is_float else x.astype(FLOAT32)
-    return _to_range(x, scale, zero, limits, node["axis"], node.get("block_size", 0))
+    return _to_range(x, scale, zero, limits, node.get("axis", 1), node.get("block_size", 0))
 
 
 @imports("DynamicQuantizeLinear")
