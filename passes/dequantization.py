@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from gradir.ir import Graph, Node, Tensor, Variable, rebuild, transform, upstream
 from gradir.ops.fence import Fence
 from gradir.ops.quantization import Dequantize, Unpack
-from gradir.passes.report import note
 
 
 def dequantize_at_readers(graph: Graph) -> Graph:
@@ -28,7 +27,6 @@ def dequantize_at_readers(graph: Graph) -> Graph:
         copies = {x: _copy(x, decoded, awaited) for x in dict.fromkeys(node.inputs) if x in decoded}
         return rebuild(node, [copies.get(old, new) for old, new in pairs])
 
-    note("quantised weights are dequantised where they are read")
     return transform(graph, give_copies)
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from gradir.ir import Graph, OptionError, require_choice
 from gradir.ir.binding import size_names
+from gradir.ir.caches import cache_lengths
 from gradir.ir.errors import suggest
 from gradir.ir.options import require_count
 from gradir.passes.forms.choice import Chooser, Timer
@@ -80,5 +81,6 @@ def fix_sizes(graph: Graph, sizes: Mapping[str, int] | None) -> Graph:
     for name, size in (sizes or {}).items():
         if name not in known:
             raise OptionError(f"no input has a size named {name!r}", hint=suggest(name, known))
-        require_count(f"size {name!r}", size)
+        if size != 0 or name not in cache_lengths(*graph.inputs.values()):
+            require_count(f"size {name!r}", size)
     return graph.with_sizes({name: int(size) for name, size in (sizes or {}).items()})

@@ -36,9 +36,9 @@ def cache_inputs(inputs: Mapping[str, Tensor]) -> list[str]:
     return [name for name, x in inputs.items() if cache_lengths(x)]
 
 
-def cache_lengths(x: Tensor) -> list[str]:
-    """The named sizes of an input that may be 0."""
-    names = (dim.name for dim in x.shape if isinstance(dim, Symbolic))
+def cache_lengths(*inputs: Tensor) -> list[str]:
+    """Their named sizes that may be 0."""
+    names = (dim.name for x in inputs for dim in x.shape if isinstance(dim, Symbolic))
     return [name.text for name in names if name and name.least == 0]
 
 

@@ -19,6 +19,7 @@ from gradir.ir import (
     DType,
     DTypeError,
     Emitter,
+    Graph,
     Indices,
     Op,
     Operand,
@@ -29,6 +30,7 @@ from gradir.ir import (
     Variable,
     register_batching,
     register_gradient,
+    transform,
 )
 from gradir.ir.scalars import Binary, Convert, index_value
 from gradir.ir.types import broadcast_shapes, require_kind
@@ -167,6 +169,15 @@ def quantize(x: Tensor, scale: Tensor, zero_point: Tensor, low: int, high: int) 
     x = widened(x)
     rounded = StraightThroughRound()(x / scale.astype(x.dtype))
     return clip(rounded + zero_point.astype(x.dtype), low, high)
+
+
+def without_rounding(graph: Graph) -> Graph:
+    """The smooth function whose true gradient is the graph's straight-through one."""
+    if not any(isinstance(node.op, StraightThroughRound) for node in graph.nodes):
+        return graph
+    return transform(
+        graph, lambda node, x: x if isinstance(node.op, StraightThroughRound) else None
+    )
 
 
 def stored_codes(weight: Tensor) -> Tensor | None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from gradir.ir import Graph, GraphError, OptionError
+from gradir.passes.dequantization import dequantize_at_readers
 from gradir.passes.footprint import peak_memory
 from gradir.passes.memory.activations import Activations
 from gradir.passes.memory.cheap import CheapTensors
@@ -31,7 +32,7 @@ class _Plan:
 
     @classmethod
     def of(cls, graph: Graph) -> _Plan:
-        return cls(graph, peak_memory(schedule(graph)))
+        return cls(graph, peak_memory(schedule(dequantize_at_readers(graph))))
 
 
 def reversible(activations: Activations) -> Graph:

@@ -8,7 +8,7 @@ import gradir as gr
 from gradir.ir.caches import cache_inputs, without_caches
 from gradir.onnx.importer import import_model
 from tests.support.checks import assert_all_close, assert_close
-from tests.support.decoders import DECODERS, decoder_feeds
+from tests.support.decoders import DECODERS, decoder_feeds, fused, written_out
 from tests.support.onnx_models import run_in_onnxruntime
 from tests.support.single_nodes import run
 
@@ -48,7 +48,7 @@ def test_a_call_leaves_the_caches_out(decoder):
 
 @pytest.mark.parametrize(
     ("decoder", "kernels"),
-    [(DECODERS["written out"], "portable"), (DECODERS["fused"], "generated")],
+    [(written_out, "portable"), (fused, "generated")],
 )
 def test_a_step_without_caches_follows_onnxruntimes_slope(decoder, kernels):
     graph, (tokens, caches) = import_model(decoder()), decoder_feeds(4, past=0)

@@ -39,5 +39,5 @@ def test_a_wrong_guess_makes_the_run_fail(monkeypatch):
     model = model_with("com.microsoft.ExpandDims(x, axis)")
     with pytest.warns(UserWarning, match=KEPT), pytest.warns(UserWarning, match="the rank 2"):
         graph = import_model(model)
-    with pytest.raises(gr.GradirError, match="onnxruntime cannot load|cannot run"):
+    with pytest.raises(gr.GradirError, match=r"onnxruntime cannot load|cannot run"):
         run(graph, X)

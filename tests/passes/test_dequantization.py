@@ -10,6 +10,7 @@ from gradir.ops.quantization import Dequantize, Unpack, dequantize
 from gradir.passes.footprint import peak_memory
 from gradir.runtime.loading import optimized_by_onnxruntime
 from tests.support.checks import assert_all_close
+from tests.support.single_nodes import n_bits, normal, translated
 
 WIDTH, LAYERS, ROWS = 128, 12, 8
 ONE_MATRIX = WIDTH * WIDTH * 4
@@ -44,7 +45,7 @@ def test_values_and_gradients_are_those_of_the_float_weights(bits, kernels):
     assert_all_close(found, gr.ir.evaluate(network(bits, 2, floats=True), feeds))
 
 
-@pytest.mark.parametrize("memory", ["store", "checkpoint"])
+@pytest.mark.parametrize("memory", ["store", "checkpoint", 7 * ONE_MATRIX])
 @pytest.mark.parametrize(
     ("device", "kernels", "matrices"),
     [("cpu", "generated", 1), ("cpu", "portable", 7), ("cuda", "generated", 3)],
@@ -67,3 +68,16 @@ def test_onnxruntime_folds_no_weight(bits):
     again = gr.optimize(optimized, device="cpu")
     assert [n.op for n in again.nodes if n.inputs] == [n.op for n in optimized.nodes if n.inputs]
     assert sum(isinstance(node.op, Dequantize) for node in again.nodes) == 2 * LAYERS
+
+
+def test_a_plan_for_varying_lengths_inlines_the_weights_too():
+    model, feeds = n_bits(40, "packed", width=24)
+    graph = translated(model)
+    y, x = graph.outputs["y0"], graph.inputs["x0"]
+    both = gr.Graph({"y": y, "dx": gr.gradients(gr.sin(y), x)})
+    session = gr.compile(both, device="cpu", threads=1, kernels="generated")
+    for length in (9, 12, 17, 5, 30):
+        feeds = {"x0": normal(3, length, 40)}
+        assert_all_close(session.run(feeds), gr.ir.evaluate(both, feeds))
+    plan = session.plan({"batch": 3, "length": 30})
+    assert plan.launches == 4 and not plan.fallbacks, str(plan)

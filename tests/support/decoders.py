@@ -11,7 +11,8 @@ _INTERFACE = f"""decoder (
         int64[batch_size, total_sequence_length] attention_mask,
         int64[batch_size, sequence_length] position_ids,
         {_CACHE} "past_key_values.0.key", {_CACHE} "past_key_values.0.value"
-    ) => (float[batch_size, sequence_length, {VOCABULARY}] logits, "present.0.key", "present.0.value")"""
+    ) => (float[batch_size, sequence_length, {VOCABULARY}] logits,
+        "present.0.key", "present.0.value")"""
 _PROJECTIONS = """
     h = Gather(embedding, input_ids)
     q = MatMul(h, to_query)  k = MatMul(h, to_key)  v = MatMul(h, to_value)"""

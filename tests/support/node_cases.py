@@ -107,7 +107,7 @@ def check_gradient(case, graph, folder):
     feeds = case.feeds | {name: _jittered(case.feeds[name], rng) for name in floats}
     shapes = {name: y.shape for name, y in zip(graph.outputs, case.expected, strict=True)}
     weights = {name: rng.normal(size=shapes[name]) for name in ys}
-    if not (floats and ys):
+    if not (floats and ys) or case.op_type == "DynamicQuantizeLinear":  # its range is held fixed
         return "none"
     total = sum(gr.sum(y.reshape(shapes[name]) * weights[name]) for name, y in ys.items())
     try:

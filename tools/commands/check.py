@@ -12,6 +12,7 @@ import numpy as np
 import gradir as gr
 from gradir.ir import Array, evaluate
 from gradir.ir.binding import bind
+from gradir.ops.quantization import without_rounding
 from gradir.passes.pipeline import fix_sizes
 from gradir.runtime.batches import fixed_batch_size, take_rows
 from gradir.runtime.reference import in_float64, with_fixed_noise, with_observed_sizes
@@ -48,6 +49,9 @@ def run(args: Namespace) -> None:
     graph = gr.load(args.model)
     feeds = _first_examples(fix_sizes(graph, dict(args.size)), read_feeds(graph, args))
     graph = with_fixed_noise(graph, feeds)
+    if (smooth := without_rounding(graph)) is not graph:
+        say("the straight-through gradient is checked on the model without its rounding")
+        graph = smooth
     names = _checked_names(graph, _result(graph, args.of), args.wrt)
     found, tolerance = _measure(graph, feeds, names, args)
     verdicts = {name: "ok" if errors.is_right else "WRONG" for name, errors in found.items()}

@@ -13,6 +13,8 @@ from pathlib import Path
 import numpy as np
 
 from gradir.ir import Array, Graph, Tensor
+from gradir.ir.binding import bind
+from gradir.ir.caches import cache_inputs
 from gradir.ir.errors import FeedError, suggest
 from gradir.runtime.arrays import read_arrays
 from gradir.tools.commands import flags
@@ -93,6 +95,9 @@ def split_held_out(pool: Mapping[str, Array]) -> tuple[dict[str, Array], dict[st
 
 def match(inputs: Mapping[str, Tensor], pool: Mapping[str, Array]) -> dict[str, Array]:
     """Pair inputs with arrays by name, then by customary names, then by what alone fits."""
+    if (caches := cache_inputs(inputs)) and pool.keys().isdisjoint(caches):
+        others = {name: x for name, x in inputs.items() if name not in caches}
+        return bind(inputs, match(others, pool))[0]  # which adds them, empty
     keys = {name: name for name in inputs if name in pool}
     for is_candidate in (_has_the_name, _has_a_customary_name, _has_the_type):
         while True:

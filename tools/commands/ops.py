@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 
 from gradir.ir import Op
 from gradir.ir.registry import gradient_rule
-from gradir.onnx.importer.coverage import standard_ops
+from gradir.onnx.importer.coverage import extension_ops, standard_ops
 from gradir.tools.commands.printing import say
 
 _TREATMENTS = {
@@ -26,19 +26,21 @@ def run(args: Namespace) -> None:
     standard = standard_ops()
     for treatment, meaning in _TREATMENTS.items():
         _list(f"ONNX ops that are {meaning}", (k for k in standard if standard[k] == treatment))
+    for domain, names in extension_ops().items():
+        _list(f"{domain} ops that are translated", names)
     own = set(_concrete_ops())
     _list("gradir ops with a gradient rule", (op.__name__ for op in own if gradient_rule(op)))
     _list("gradir ops without one", (op.__name__ for op in own if not gradient_rule(op)))
 
 
 def _concrete_ops() -> Iterator[type[Op]]:
-    """The ops that can be exported, and have no public variants."""
+    """The ops that can be exported, and are not just the base of others."""
     pending = Op.__subclasses__()
     while pending:
         op = pending.pop()
         variants = [kind for kind in op.__subclasses__() if not kind.__name__.startswith("_")]
         pending += variants
-        if op.to_onnx is not Op.to_onnx and not variants:
+        if op.to_onnx is not Op.to_onnx and (not variants or "expression" in vars(op)):
             yield op
 
 
