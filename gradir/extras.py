@@ -10,6 +10,7 @@ from gradir.ir.errors import GradirError
 
 _PACKAGES = {
     "cuda": '"onnxruntime-gpu[cuda,cudnn]" "cuda-bindings~=13.0" "nvidia-cudnn-frontend~=1.18.0"',
+    "data": "pillow tokenizers",
     "mpi": "mpi4py" if sys.platform == "win32" else "mpi4py mpich",
     "viz": "pygraphviz matplotlib",
 }

@@ -6,7 +6,7 @@ onnxruntime is the CPU-only wheel on every platform. The test tools are not held
 import tomllib
 from pathlib import Path
 
-EXTRAS = ("viz", "mpi", "examples")
+EXTRAS = ("data", "viz", "mpi", "examples")
 TOOLS = ("build", "playwright", "pytest", "pytest-xdist", "setuptools>=77")
 
 

@@ -49,3 +49,9 @@ class CommandLine:
 def command_line(capfd, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     return CommandLine(capfd, tmp_path)
+
+
+def last_means(result):
+    """What `train` printed for its last epoch."""
+    words = [line for line in result.err.splitlines() if line.startswith("epoch ")][-1].split()
+    return dict(zip(words[2::2], map(float, words[3::2]), strict=True))

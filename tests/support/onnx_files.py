@@ -1,5 +1,7 @@
 """Small ONNX files as another exporter would write them, and a plain way to run a file."""
 
+import json
+
 import numpy as np
 import onnx
 import onnxruntime as ort
@@ -47,3 +49,7 @@ def cross_entropy(logits, labels):
     """With the classes on axis 1."""
     logarithms = logits - np.log(np.exp(logits).sum(1, keepdims=True))
     return -np.take_along_axis(logarithms, labels[:, None], 1).mean()
+
+
+def class_names(path):
+    return json.loads({e.key: e.value for e in onnx.load(path).metadata_props}["class_names"])

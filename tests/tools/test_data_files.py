@@ -84,9 +84,17 @@ def test_safetensors_may_start_like_another_format(tmp_path, start):
 
 
 @pytest.mark.parametrize("dtype", [object, str])
-def test_labels_that_are_chosen_over_a_column_of_text_get_a_warning(gradir, dtype):
+def test_labels_are_not_chosen_over_a_column_of_class_names(gradir, dtype):
     np.savez("d.npz", x=IMAGES, species=Y.astype(dtype), fold=Y + 1)
-    with pytest.warns(UserWarning, match="taken from 'fold', since 'species' holds no numbers"):
+    with pytest.raises(gr.FeedError, match=r"(?s)'species' may be meant .* say labels=FILE:fold"):
+        match(INPUTS, read_data(["d.npz"], INPUTS))
+    chosen = read_data(["d.npz:x", "labels=d.npz:fold"], INPUTS)
+    np.testing.assert_equal(match(INPUTS, chosen)["labels"], Y + 1)
+
+
+def test_labels_that_are_chosen_over_a_column_of_file_names_get_a_warning(gradir):
+    np.savez("d.npz", x=IMAGES, files=list("abcdef"), species=Y)
+    with pytest.warns(UserWarning, match="taken from 'species', since 'files' holds no numbers"):
         match(INPUTS, read_data(["d.npz"], INPUTS))
 
 

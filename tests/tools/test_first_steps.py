@@ -56,7 +56,7 @@ def test_conv1d_is_conv2d_on_one_row():
         np.testing.assert_allclose(ours, reference, atol=1e-5)
 
 
-@pytest.mark.parametrize("extra", ["cuda", "mpi", "viz"])
+@pytest.mark.parametrize("extra", ["cuda", "data", "mpi", "viz"])
 def test_the_hint_for_an_extra_names_its_packages(extra):
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
     packages = [re.split("[>;]", line)[0] for line in project["optional-dependencies"][extra]]

@@ -35,7 +35,7 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--of", metavar="NAME", help="the tensor (default: each float output)")
     help = "the largest relative error against finite differences (default: 1e-4)"
     parser.add_argument("--tolerance", type=flags.positive, metavar="ERROR", help=help)
-    add_data(parser, required=False)
+    add_data(parser)
     flags.add_compilation(parser)
 
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import errno
 import math
 import os
 import re
 import warnings
 from argparse import ArgumentParser, Namespace
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from pathlib import Path
 
 import numpy as np
@@ -15,28 +16,48 @@ import numpy as np
 from gradir.ir import Array, Graph, Tensor
 from gradir.ir.binding import bind
 from gradir.ir.caches import cache_inputs
-from gradir.ir.errors import FeedError, suggest
+from gradir.ir.errors import FeedError, FileError, OptionError, suggest
 from gradir.runtime.arrays import read_arrays
 from gradir.tools.commands import flags
 from gradir.tools.commands.fitting import fit, fits, holds_numbers
 from gradir.tools.commands.objective import LABELS, TARGET
 from gradir.tools.commands.sizes import example_sizes
+from gradir.tools.datasets.folders import HELD_OUT, TRAINING
+from gradir.tools.datasets.lines import SUFFIXES as TEXT_SUFFIXES
 
 METAVAR = "[INPUT=]FILE[:ARRAY]"
-_TRAINING, _HELD_OUT = {"train", "training"}, ({"val", "valid", "validation"}, {"test"})
+ARRAYS, IMAGES, TEXT = "arrays", "a folder of images", "text"
+_SAMPLED_ROWS = 2**16
 _MOST_RANDOM_NUMBERS = 2**31
 _QUESTIONS = {"x", "input", "inputs", "image", "images", "data", "features"}
 _ANSWERS = {"y", "label", "labels", "target", "targets"}
 
 
-def add_data(parser: ArgumentParser, *, required: bool) -> None:
-    help = ".npz, .npy or .safetensors files with an array for each input"
-    help += "" if required else " (default: random numbers)"
-    flags.add_list(parser, "--data", required=required, metavar=METAVAR, help=help)
+def add_data(parser: ArgumentParser) -> None:
+    help = ".npz, .npy or .safetensors files with an array for each input (default: random numbers)"
+    flags.add_list(parser, "--data", metavar=METAVAR, help=help)
+
+
+def kind_of(item: str) -> str:
+    """What an argument of --data names."""
+    if os.path.isdir(item):
+        return IMAGES
+    if not (path := _parse(item)[1]).exists():
+        raise FileError(f"cannot read {path}: {os.strerror(errno.ENOENT)}")
+    if path.suffix.lower() not in TEXT_SUFFIXES:
+        return ARRAYS
+    if path != Path(item):
+        hint = "fields are chosen with --text-field and --label-field"
+        raise OptionError(f"{path} is text, so it is given by its path alone", hint=hint)
+    return TEXT
 
 
 def read_feeds(graph: Graph, args: Namespace) -> dict[str, Array]:
     """One set of inputs: those of --data, or else random ones of the sizes that --size gives."""
+    for item in args.data:
+        if (kind := kind_of(item)) != ARRAYS:
+            cause = f"{item} is {kind}, which only train reads"
+            raise FileError(cause, hint="save the model's inputs with numpy.savez")
     if args.data:
         return match(graph.inputs, read_data(args.data, graph.inputs))
     sizes = example_sizes(graph, dict(args.size), batch=2, takes_data=True)
@@ -83,12 +104,12 @@ def read_data(items: Sequence[str], inputs: Mapping[str, Tensor]) -> dict[str, A
 def split_held_out(pool: Mapping[str, Array]) -> tuple[dict[str, Array], dict[str, Array]]:
     """Tell `x_train` from `x_val`, or else from `x_test`. The second part may be empty."""
 
-    def marked(words: set[str]) -> dict[str, Array]:
+    def marked(words: Set[str]) -> dict[str, Array]:
         return {name: array for name, array in pool.items() if words & _words(name)}
 
-    parts = [marked(words) for words in _HELD_OUT]
+    parts = [marked(words) for words in HELD_OUT]
     training = {k: array for k, array in pool.items() if not any(k in part for part in parts)}
-    if not marked(_TRAINING) and len(training) < max(map(len, parts)):
+    if not marked(TRAINING) and len(training) < max(map(len, parts)):
         return dict(pool), {}
     return training, next(filter(None, parts), {})
 
@@ -113,7 +134,7 @@ def match(inputs: Mapping[str, Tensor], pool: Mapping[str, Array]) -> dict[str, 
                 break
             keys |= sure
             if is_candidate is _has_the_type:
-                _warn_of_unusable_rivals(sure, {key: pool[key] for key in free})
+                _check_rivals(sure, {key: pool[key] for key in free})
     for name, found in options.items():
         if len(options) == len(free) == 1:  # the last of each: say why it does not fit
             keys[name] = free[0]
@@ -128,22 +149,40 @@ def match(inputs: Mapping[str, Tensor], pool: Mapping[str, Array]) -> dict[str, 
     }
 
 
-def _warn_of_unusable_rivals(pairs: Sequence[tuple[str, str]], pool: Mapping[str, Array]) -> None:
+def is_called(name: str, key: str) -> bool:
+    """Whether an array has this name, apart from its spelling and from words such as train."""
+    return _words(name) == _words(key).difference(TRAINING, *HELD_OUT)
+
+
+def _check_rivals(pairs: Sequence[tuple[str, str]], pool: Mapping[str, Array]) -> None:
     """Labels that are text fit nothing, so another column may be the only one that fits."""
     for name, key in pairs:
         for rival, array in pool.items():
             is_column = array.shape[:1] == pool[key].shape[:1] and not holds_numbers(array)
-            if is_column and name in (LABELS, TARGET):
-                cause = f"input {name!r} is taken from {key!r}, since {rival!r} holds no numbers"
-                warnings.warn(f"{cause}; if that is meant, say {name}=FILE:{key}", stacklevel=2)
+            if not (is_column and name in (LABELS, TARGET)):
+                continue
+            choice = f"say {name}=FILE:{key}"
+            if _may_be_classes(array):
+                cause = f"{rival!r} may be meant for input {name!r}, but it holds no numbers"
+                raise FeedError(
+                    cause, hint=f"number its classes from 0, or to use {key!r}, {choice}"
+                )
+            cause = f"input {name!r} is taken from {key!r}, since {rival!r} holds no numbers"
+            warnings.warn(f"{cause}; if that is meant, {choice}", stacklevel=2)
+
+
+def _may_be_classes(column: Array) -> bool:
+    """Unless its entries all differ, as the names of files do. Pickled ones are never read."""
+    sample = np.atleast_1d(column)[:_SAMPLED_ROWS]
+    return column.dtype.hasobject or len(np.unique(sample, axis=0)) < len(sample)
 
 
 def _has_the_name(name: str, inputs: Mapping[str, Tensor], key: str, array: Array) -> bool:
-    return _words(name) == _words(key).difference(_TRAINING, *_HELD_OUT)
+    return is_called(name, key)
 
 
 def _has_a_customary_name(name: str, inputs: Mapping[str, Tensor], key: str, array: Array) -> bool:
-    words = _words(key).difference(_TRAINING, *_HELD_OUT)
+    words = _words(key).difference(TRAINING, *HELD_OUT)
     if name in (LABELS, TARGET):
         return bool(words) and words <= _ANSWERS
     return bool(words) and words <= _QUESTIONS and len(inputs.keys() - {LABELS, TARGET}) == 1

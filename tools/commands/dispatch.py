@@ -77,6 +77,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _in_flags(hint: str) -> str:
     """The library's hints speak of keyword arguments."""
+    hint = hint.replace("with output=", "with --of")
     return re.sub(
         r"""\b(atrous|device|kernels|memory|precision)=["']([\w-]+)["']""", r"--\1 \2", hint
     )

@@ -12,6 +12,7 @@ from gradir.ir.errors import FeedError
 from gradir.tools.commands.objective import LABELS
 
 _BRIGHTEST = 1
+_SAMPLED_BYTES = 2**20  # the array may be larger than the memory
 
 
 def holds_numbers(array: Array) -> bool:
@@ -48,8 +49,9 @@ def fit(name: str, wanted: Tensor, key: str, array: Array) -> Array:
         cause = "fits in several ways into" if shapes else "does not fit"
         hint = _advice(name, array.shape, wanted.shape)
         raise FeedError(f"{label} {cause} input {name!r} ({wanted.type})", hint=hint)
-    if wanted.type.is_float and array.dtype == np.uint8 and array.max(initial=0) > _BRIGHTEST:
-        cause = f"{key!r} holds bytes up to {array.max()}, which are used as they are"
+    is_bytes = wanted.type.is_float and array.dtype == np.uint8
+    if is_bytes and (top := array.flat[:_SAMPLED_BYTES].max(initial=0)) > _BRIGHTEST:
+        cause = f"{key!r} holds bytes such as {top}, which are used as they are"
         warnings.warn(f"{cause}; if the model expects 0 to 1, scale them first", stacklevel=2)
     return array.reshape(shapes.pop())
 

@@ -99,6 +99,13 @@ def require_defaults(args: Namespace, names: Iterable[str], *, unless: str) -> N
             raise OptionError(f"--{name} applies only with --{unless}")
 
 
+def require_flag(args: Namespace, needed: str, *, by: Iterable[str]) -> None:
+    """Refuse the flags `by` unless the flag `needed` is given too. Their default is None."""
+    for name in by:
+        if getattr(args, name) is not None and not getattr(args, needed):
+            raise OptionError(f"--{name} applies only with --{needed}".replace("_", "-"))
+
+
 def add_precision(parser: ArgumentParser) -> None:
     help = "the half types compute in 16 bits and keep float32 weights (default: float32)"
     parser.add_argument("--precision", choices=PRECISIONS, default="float32", help=help)
@@ -133,6 +140,12 @@ def at_least(least: int) -> Callable[[str], int]:
 def positive(text: str) -> float:
     if not 0 < float(text) < math.inf:
         raise ArgumentTypeError(f"must be a positive number, not {text}")
+    return float(text)
+
+
+def finite(text: str) -> float:
+    if not math.isfinite(float(text)):
+        raise ArgumentTypeError(f"must be a finite number, not {text}")
     return float(text)
 
 

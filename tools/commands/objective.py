@@ -8,9 +8,12 @@ from gradir import nn, ops
 from gradir.autodiff.reverse import require_differentiable
 from gradir.ir import (
     FLOAT32,
+    INT64,
+    DType,
     Graph,
     GraphError,
     OptionError,
+    Shape,
     Tensor,
     product,
     scope,
@@ -26,8 +29,12 @@ from gradir.ops.elementwise import Cast, Identity
 from gradir.ops.shape import Reshape, Transpose
 from gradir.ops.stabilized import Stabilized
 from gradir.ops.statistics import widened
+from gradir.tools.datasets.token_inputs import TokenInputs
 
-LOSS, LABELS, TARGET = "loss", "labels", "target"
+LOSS, ACCURACY, LABELS, TARGET = "loss", "accuracy", "labels", "target"
+LOSSES = CROSS_ENTROPY, MSE, NEXT_TOKEN = "cross-entropy", "mse", "next-token"
+NO_LABEL = -100
+"""The label that next-token ignores by default, as PyTorch does."""
 
 
 def chosen_output(graph: Graph, of: str | None) -> str:
@@ -58,31 +65,58 @@ def select_sources(graph: Graph, y: Tensor, patterns: Sequence[str]) -> list[str
     return select_tensors(patterns, tensors, "tensor that the result depends on")
 
 
-def with_loss(model: Graph, loss: str, of: str | None, class_axis: int | None) -> Graph:
-    """`model` with the output `loss` in place of its own, and `accuracy` if it has classes."""
-    if class_axis is not None and loss != "cross-entropy":
+def with_loss(
+    model: Graph,
+    loss: str,
+    of: str | None,
+    class_axis: int | None,
+    *,
+    ignore_label: int | None = None,
+    has_labels: bool = False,
+) -> Graph:
+    """`model` with the output `loss` in place of its own, and `accuracy` if it has classes.
+
+    With `has_labels`, the tokens that next-token predicts are an input of their own.
+    """
+    if class_axis is not None and loss != CROSS_ENTROPY:
         raise OptionError("--class-axis applies only to --loss cross-entropy")
-    if loss not in ("cross-entropy", "mse"):
-        return model.replace(outputs={LOSS: _named_loss(model, loss, of)})
-    y = model.tensor(chosen_output(model, of))
-    if not y.type.is_float:
-        raise GraphError(f"{y.describe()} is not floating-point, so it cannot be trained")
-    added = TARGET if loss == "mse" else LABELS
-    if added in model.inputs or added in model.variables:
-        hint = "if the model computes its own loss, give that tensor's name to --loss"
-        raise GraphError(
-            f"--loss {loss} adds the input {added!r}, but that name is taken", hint=hint
-        )
+    if loss not in LOSSES:
+        for flag, value in {"--of": of, "--ignore-label": ignore_label}.items():
+            if value is not None:
+                raise OptionError(f"{flag} applies only to --loss {', '.join(LOSSES)}")
+        return model.replace(outputs={LOSS: _named_loss(model, loss)})
+    y = prediction(model, loss, of)
     with scope(LOSS):
-        outputs = _mse(y) if loss == "mse" else _cross_entropy(y, _class_axis(y, class_axis))
+        if loss == MSE:
+            outputs = _mse(model, y, ignore_label)
+        elif loss == CROSS_ENTROPY:
+            outputs = _cross_entropy(model, y, _class_axis(y, class_axis), ignore_label)
+        else:
+            outputs = _next_token(model, y, ignore_label, has_labels)
     return model.replace(outputs=outputs)
 
 
-def _named_loss(model: Graph, name: str, of: str | None) -> Tensor:
-    if of is not None:
-        raise OptionError("--of applies only to --loss cross-entropy and --loss mse")
+def prediction(model: Graph, loss: str, of: str | None) -> Tensor:
+    """The tensor that a standard loss compares with the data."""
+    if loss == NEXT_TOKEN and of is None and "logits" in model.outputs:
+        of = "logits"  # and not the keys and values that are cached
+    y = model.tensor(chosen_output(model, of))
+    if not y.type.is_float:
+        raise GraphError(f"{y.describe()} is not floating-point, so it cannot be trained")
+    return y
+
+
+def count_classes(model: Graph, loss: str, of: str | None, class_axis: int | None) -> int | None:
+    """None if the loss or the model leaves their number open."""
+    if loss != CROSS_ENTROPY:
+        return None
+    y = prediction(model, loss, of)
+    return size if isinstance(size := y.shape[_class_axis(y, class_axis)], int) else None
+
+
+def _named_loss(model: Graph, name: str) -> Tensor:
     if name not in model.named_tensors:
-        hint = suggest(name, ["cross-entropy", "mse", *model.outputs, *model.named_tensors])
+        hint = suggest(name, [*LOSSES, *model.outputs, *model.named_tensors])
         raise OptionError(f"{name!r} is neither a known loss nor a tensor of the model", hint=hint)
     if (loss := model.tensor(name)).size != 1:
         hint = f"to compare it with data, use --loss cross-entropy or mse, with --of {name}"
@@ -90,18 +124,52 @@ def _named_loss(model: Graph, name: str, of: str | None) -> Tensor:
     return loss
 
 
-def _mse(y: Tensor) -> dict[str, Tensor]:
-    error = widened(y) - widened(ops.input(TARGET, y.shape, y.dtype))
-    return {LOSS: ops.mean(ops.square(error))}
+def _added_input(model: Graph, name: str, shape: Shape, dtype: DType) -> Tensor:
+    if name in model.inputs or name in model.variables:
+        hint = "if the model computes its own loss, give that tensor's name to --loss"
+        raise GraphError(f"the loss adds the input {name!r}, but that name is taken", hint=hint)
+    return ops.input(name, shape, dtype)
 
 
-def _cross_entropy(y: Tensor, axis: int) -> dict[str, Tensor]:
+def _mse(model: Graph, y: Tensor, ignored: int | None) -> dict[str, Tensor]:
+    target = _added_input(model, TARGET, y.shape, y.dtype)
+    return {LOSS: nn.mean_squared_error(target, y, ignore_label=ignored)}
+
+
+def _cross_entropy(model: Graph, y: Tensor, axis: int, ignored: int | None) -> dict[str, Tensor]:
     logits = ops.moveaxis(widened(_logits(y, axis)), axis, -1)
-    labels = ops.input(LABELS, logits.shape[:-1], "int64")
+    labels = _added_input(model, LABELS, logits.shape[:-1], INT64)
+    is_right = ops.equal(ops.argmax(logits, -1), labels).astype(FLOAT32)
+    if ignored is None:
+        loss = ops.mean(nn.sparse_softmax_cross_entropy_with_logits(labels, logits))
+        return {LOSS: loss, ACCURACY: ops.mean(is_right)}
+    counts = ops.not_equal(labels, ignored).astype(FLOAT32)
     return {
-        LOSS: ops.mean(nn.sparse_softmax_cross_entropy_with_logits(labels, logits)),
-        "accuracy": ops.mean(ops.equal(ops.argmax(logits, -1), labels).astype(FLOAT32)),
+        LOSS: nn.cross_entropy(labels, logits, ignore_label=ignored),
+        ACCURACY: ops.sum(is_right * counts) / ops.maximum(ops.sum(counts), 1),
     }
+
+
+def _next_token(model: Graph, y: Tensor, given: int | None, has_labels: bool) -> dict[str, Tensor]:
+    """The labels are shifted and not the logits, which are many thousand times as large."""
+    names, ignored = TokenInputs.among(model.inputs), NO_LABEL if given is None else given
+    ids = model.inputs[names.ids]
+    if y.ndim != 3 or (y.shape[1] == 1 and ids.shape[1] != 1):
+        cause = (
+            f"next-token needs scores of shape (batch, sequence, vocabulary), not {y.describe()}"
+        )
+        raise GraphError(cause, hint="export the model with its language-modelling head")
+    tokens = _added_input(model, LABELS, ids.shape, INT64) if has_labels else ids.astype(INT64)
+    labels = _shifted(tokens, ignored)
+    if names.mask:  # padding is not predicted, and predicts nothing
+        mask = model.inputs[names.mask].astype(INT64).reshape(ids.shape)
+        labels = ops.where(ops.equal(mask * _shifted(mask, 0), 0), ignored, labels)
+    labels = labels.reshape(y.shape[:2])
+    return {LOSS: nn.cross_entropy(labels, _logits(y, 2), ignore_label=ignored)}
+
+
+def _shifted(tokens: Tensor, filling: int) -> Tensor:
+    return ops.pad(tokens, [(0, 0), (0, 1)], constant_values=filling)[:, 1:]
 
 
 def _class_axis(y: Tensor, given: int | None) -> int:

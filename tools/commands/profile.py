@@ -13,7 +13,7 @@ from gradir.tools.commands.printing import print_table, say
 
 def configure(parser: ArgumentParser) -> None:
     flags.add_model(parser)
-    add_data(parser, required=False)
+    add_data(parser)
     count = flags.at_least(1)
     parser.add_argument(
         "--runs", type=count, default=10, metavar="N", help="how many runs to time (default: 10)"

@@ -24,7 +24,7 @@ _SHOWN_ELEMENTS = 8
 
 def configure(parser: ArgumentParser) -> None:
     flags.add_model(parser)
-    add_data(parser, required=False)
+    add_data(parser)
     flags.add_output(parser, "a .npz, .npy or .safetensors file for the outputs", required=False)
     help = "run N examples at a time (default: all, or as many as the model fixes)"
     parser.add_argument("--batch-size", type=flags.at_least(1), metavar="N", help=help)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from argparse import Namespace
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -39,18 +39,19 @@ def write_optimized(
     """Optimise `graph` as the flags say, and write it to -o."""
     flags.warn_of_idle_forms(args, graph)
     graph = gr.optimize(graph, report=report, **flags.optimization(args))
-    write_model(graph, source, args)
+    if graph.updates:
+        require_own_state(args.output)
+    write_checked(
+        args.output, source, lambda draft: save_with(source.declarations, graph, draft, args.device)
+    )
     return graph
 
 
-def write_model(graph: Graph, source: ModelFile, args: Namespace) -> None:
-    """Write `graph`, which was made from `source`, to -o."""
-    path: Path = args.output
-    if graph.updates:
-        require_own_state(path)
+def write_checked(path: Path, source: ModelFile, write: Callable[[Path], object]) -> None:
+    """Let `write` make a draft of a model made from `source`, and move its files to `path`."""
     with TemporaryDirectory(prefix=".gradir-", dir=path.parent) as folder:
         draft = Path(folder, path.name)
-        save_with(source.declarations, graph, draft, args.device)
+        write(draft)
         if problem := load_problem(draft):
             raise GraphError(f"{path} was not written, as onnxruntime cannot load it: {problem}")
         companions = sorted(set(Path(folder).iterdir()) - {draft})
