@@ -82,3 +82,14 @@ gr.register_batching(Twice)(lambda op, x: op(x))
 def test_rows_serve_where_a_gradient_has_no_gradient():
     (found,) = run(lambda x, w: gr.jacobian(Twice()(x * w), w), [1, 2, 3], [5], free=[0])
     assert_close(found, [[2.0], [4], [6]])
+
+
+@pytest.mark.parametrize("free", [(), (0,)])
+def test_the_steps_of_a_while_loop_do_not_decide_the_chunks(free):
+    def build(x):
+        y = gr.while_loop(lambda y: y.sum() < 20, lambda y: y * x, x)
+        return gr.jacobian(y, x), gr.hessian(y.sum(), x)
+
+    first, second = run(build, [2, 1, 3], free=free)  # x ** 3
+    assert_close(first, np.diag([12.0, 3, 27]))
+    assert_close(second, np.diag([12.0, 6, 18]))

@@ -191,6 +191,22 @@ def test_vmap_runs_inside_scan_and_cond():
     )
 
 
+def test_nested_examples_leave_a_while_loop_at_their_own_steps():
+    def doubled(x, w):
+        # The loop would never end for an example that takes the other branch.
+        return gr.cond(x > 0, lambda: gr.while_loop(lambda x: x < 8, lambda x: x * w, x), lambda: x)
+
+    def build(x, w):
+        y = gr.vmap(gr.vmap(doubled, (0, None)), (0, None))(x, w)
+        return y, gr.gradients(y, w), gr.jacobian(y, w)
+
+    x, steps = np.float32([[1, -1, 9], [3, 5, 0]]), np.array([[3, 0, 0], [2, 1, 0]])
+    y, total, each = run(build, x, np.array(2, "float32"), free=[0])
+    assert_close(y, x * 2**steps)
+    assert_close(each, x * steps * 2.0 ** (steps - 1))
+    assert_close(total, each.sum())
+
+
 def test_a_custom_gradient_applies_to_each_example():
     @gr.custom_gradient
     def scale(x, w):
@@ -216,6 +232,7 @@ NOISY_MODEL = gr.Graph({"y": nn.dropout(FEATURES, rate=0.5), "z": gr.random.norm
         lambda x: NOISY_MODEL({"features": x[None]})["z"],
         lambda x: gr.cond(x[0] > 0, lambda: gr.random.uniform(64), lambda: x),
         lambda x: gr.scan(lambda c, _: (c + gr.random.uniform(64), None), x, length=2)[0],
+        lambda x: gr.while_loop(lambda c: c.sum() < 99, lambda c: c + gr.random.uniform(64), x),
     ],
 )
 def test_each_example_draws_its_own_noise(draw):
