@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -42,15 +42,15 @@ class Dataset(ABC):
 class ArrayDataset(Dataset):
     """The rows of arrays, which may be mapped from files larger than the memory."""
 
-    def __init__(self, data: Batch, names: Sequence[str]) -> None:
-        self.arrays = as_arrays(_select(data, names))
-        self._examples = count_examples(self.arrays)
+    def __init__(self, data: Batch, names: Sequence[str], states: Container[str] = ()) -> None:
+        self.arrays, self._states = as_arrays(_select(data, names)), states
+        self._examples = count_examples(self.arrays, states)
 
     def __len__(self) -> int:
         return self._examples
 
     def take(self, rows: Array, epoch: int) -> Batch:
-        batch = take_rows(self.arrays, rows)
+        batch = take_rows(self.arrays, rows, self._states)
         for array in self.arrays.values():
             release(array)
         return batch

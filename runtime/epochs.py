@@ -10,6 +10,7 @@ from typing import TypeAlias
 import numpy as np
 
 from gradir.ir import Array, OptionError, Tensor
+from gradir.ir.binding import recurrent_states
 from gradir.ir.errors import FeedError
 from gradir.ir.options import require_count
 from gradir.runtime.batches import Batch, fixed_batch_size
@@ -33,7 +34,9 @@ class DatasetBatches:
         extras: Sequence[str],
     ) -> None:
         self._inputs, self._names = inputs, [*inputs, *extras]
-        self._dataset = data if isinstance(data, Dataset) else ArrayDataset(data, self._names)
+        if not isinstance(data, Dataset):
+            data = ArrayDataset(data, self._names, recurrent_states(inputs))
+        self._dataset = data
         self.arrays = self._dataset.arrays if isinstance(self._dataset, ArrayDataset) else {}
         self._examples = len(self._dataset)
         if not self._examples:

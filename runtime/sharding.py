@@ -12,13 +12,20 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gradir.ir import INT64, Array, Graph, GraphError, Target
+from gradir.ir.binding import recurrent_states
 from gradir.ir.errors import DeviceError, FeedError, GradirError
 from gradir.ir.options import require_count
 from gradir.passes.batch_growth import refuse_batch_sums
 from gradir.passes.given_gradients import refuse_given_gradients
 from gradir.passes.splitting import SHARD, SHARE, VECTOR, split_step, totals_input
 from gradir.runtime.bad_indices import rows_of
-from gradir.runtime.batches import Batch, as_arrays, count_examples, fixed_batch_size, take_rows
+from gradir.runtime.batches import (
+    Batch,
+    as_arrays,
+    count_examples,
+    fixed_batch_size,
+    take_rows,
+)
 from gradir.runtime.checkpoints import Digests, without
 from gradir.runtime.cores import allowed_cores, share_of_cores
 from gradir.runtime.datasets import Rows
@@ -176,7 +183,9 @@ class ShardedSession(Session):
     def _own_shards(self, feeds: Batch) -> list[_Shard]:
         """A small batch leaves some ranks without any."""
         batch = feeds if isinstance(feeds, Rows) else as_arrays(feeds)
-        if not (examples := len(batch.rows) if isinstance(batch, Rows) else count_examples(batch)):
+        states = recurrent_states(self.graph.inputs)
+        examples = len(batch.rows) if isinstance(batch, Rows) else count_examples(batch, states)
+        if not examples:
             raise FeedError("the batch holds no examples")
         fixed = fixed_batch_size(self.graph.inputs)
         if fixed and examples % fixed:
@@ -188,7 +197,7 @@ class ShardedSession(Session):
             start, end = (examples * n // count for n in (number, number + 1))
             if end > start:
                 cut = slice(start, end)
-                rows = batch.part(cut) if isinstance(batch, Rows) else take_rows(batch, cut)
+                rows = batch.part(cut) if isinstance(batch, Rows) else take_rows(batch, cut, states)
                 shards.append(_Shard(number, (end - start) / examples, rows))
         return shards
 

@@ -77,8 +77,19 @@ def size_names(inputs: Mapping[str, Tensor]) -> list[str]:
 
 
 def batch_names(inputs: Mapping[str, Tensor]) -> set[str]:
-    """The named sizes on first axes, which are taken for batch sizes."""
-    return {name.text for name in names_in(d for x in inputs.values() for d in x.shape[:1])}
+    """The named sizes on first axes, or on a state's second, which are taken for batch sizes."""
+    states = recurrent_states(inputs)
+    sizes = (x.shape[name in states] for name, x in inputs.items() if x.ndim)
+    return {name.text for name in names_in(sizes)}
+
+
+def recurrent_states(inputs: Mapping[str, Tensor]) -> set[str]:
+    """The inputs like (layers, batch, features), beside a first one that starts with the batch."""
+    shapes = {name: x.shape for name, x in inputs.items() if x.ndim}
+    if not shapes or isinstance(next(iter(shapes.values()))[0], int):
+        return set()
+    others = names_in(d for s in shapes.values() if not isinstance(s[0], int) for d in s[1:])
+    return {k for k, s in shapes.items() if isinstance(s[0], int) and names_in(s[1:2]) - others}
 
 
 def conform(label: str, value: ArrayLike, wanted: TensorType) -> Array:

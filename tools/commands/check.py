@@ -11,7 +11,7 @@ import numpy as np
 
 import gradir as gr
 from gradir.ir import Array, evaluate
-from gradir.ir.binding import bind
+from gradir.ir.binding import bind, recurrent_states
 from gradir.ops.quantization import without_rounding
 from gradir.passes.pipeline import fix_sizes
 from gradir.runtime.batches import fixed_batch_size, take_rows
@@ -125,9 +125,10 @@ def _require_finite_result(graph: gr.Graph, feeds: Mapping[str, Array], args: Na
 
 def _first_examples(graph: gr.Graph, feeds: dict[str, Array]) -> dict[str, Array]:
     """A whole data set would take hours in float64, and show no more."""
-    if len({array.shape[0] for array in feeds.values() if array.ndim}) > 1:
+    states = recurrent_states(graph.inputs)
+    if len({array.shape[name in states] for name, array in feeds.items() if array.ndim}) > 1:
         return feeds
-    return take_rows(feeds, slice(fixed_batch_size(graph.inputs) or _EXAMPLES))
+    return take_rows(feeds, slice(fixed_batch_size(graph.inputs) or _EXAMPLES), states)
 
 
 def _checked_names(graph: gr.Graph, y: gr.Tensor, patterns: Sequence[str]) -> list[str]:
@@ -158,7 +159,7 @@ def _compiled_errors(
     actual = gr.compile(graph, cuda=exact_products, **flags.compilation(args)).run(feeds)
     expected = evaluate(in_float64(with_observed_sizes(graph, *bind(graph.inputs, feeds))), feeds)
     norms = {name: float(np.linalg.norm(value)) for name, value in expected.items()}
-    least = _NEGLIGIBLE * max(norms.values()) or 1
+    least = _NEGLIGIBLE * max(filter(math.isfinite, norms.values()), default=0) or 1
     with np.errstate(all="ignore"):
         return [
             float(np.linalg.norm(actual[k] - expected[k])) / max(norms[k], least) for k in outputs
