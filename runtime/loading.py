@@ -17,7 +17,7 @@ import onnxruntime as ort
 from gradir.ir import Graph, OptionError, require_choice
 from gradir.ir.errors import DeviceError, OutOfMemoryError
 from gradir.ir.options import require_count
-from gradir.onnx import export
+from gradir.onnx.export import export
 from gradir.onnx.serializing import with_weights_as_inputs
 from gradir.ops import constant
 from gradir.passes.backends import CPU_BACKEND, Backend
