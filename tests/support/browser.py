@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import sync_playwright
@@ -36,9 +37,17 @@ class Tab:
         self._path.write_text(text, encoding="utf-8")
         self.page.goto(self._path.as_uri())
 
-    def show(self, view):
-        self.load(view.html)
-        self.page.wait_for_selector("body[data-step]")
+    def show(self, view, size=(1280, 800)):
+        """`view` is a view, or the path of a page."""
+        self.page.set_viewport_size(dict(zip(["width", "height"], size, strict=True)))
+        self.load(view.html if hasattr(view, "html") else Path(view).read_text(encoding="utf-8"))
+        self.wait()
+
+    def wait(self):
+        """Until the page has started, and has followed any change of size."""
+        self.page.wait_for_selector("body[data-ready]")
+        for _ in range(2):
+            self.page.evaluate("() => new Promise(requestAnimationFrame)")
 
     def titles(self, selector=".node, .block"):
         """Of the boxes that are drawn."""
@@ -47,6 +56,29 @@ class Tab:
     def box(self, title, selector=".node, .block"):
         label = self.page.get_by_text(title, exact=True)
         return self.page.locator(selector).filter(has=label).first
+
+    def caption(self, title):
+        return self.box(title).locator(":scope > .detail").all_text_contents()
+
+    def rectangles(self, selector):
+        return self.page.locator(selector).evaluate_all(
+            "all => all.map(each => each.getBoundingClientRect().toJSON())"
+        )
+
+    def hits(self, query):
+        """The title and the name of each."""
+        self.page.fill("#search", query)
+        return self.rows("#results")
+
+    def rows(self, selector):
+        return self.page.locator(f"{selector} .row:not(.more)").evaluate_all(
+            "all => all.map(row => [...row.querySelectorAll(':scope > span, .name')]"
+            ".map(part => part.textContent).join(' '))"
+        )
+
+    def fact(self, name):
+        """From the panel's first table that has it."""
+        return self.page.locator(f'#panel dt:text-is("{name}") + dd').first.text_content()
 
     def press(self, *keys):
         for key in keys:

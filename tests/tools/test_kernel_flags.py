@@ -75,6 +75,5 @@ def test_a_plan_names_the_sizes_that_it_assumed(gradir):
 def test_flags_that_would_do_nothing_are_refused(gradir):
     assert "only with --plan" in gradir.refuses("inspect m.onnx --kernels portable")
     assert "only with --plan" in gradir.refuses("inspect m.onnx --device cuda")
-    assert "only with --inputs" in gradir.refuses("view m.onnx --kernels portable")
     assert "--kernels" in gradir.refuses("optimize m.onnx -o o.onnx --kernels portable", status=2)
     assert "invalid choice" in gradir.refuses("run m.onnx --kernels fast", status=2)

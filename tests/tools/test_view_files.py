@@ -161,6 +161,23 @@ def test_diff_and_inputs(gradir):
     assert sine["measured"]["values"][0]["max"] == pytest.approx(np.sin(1))
 
 
+def test_options_that_the_view_does_not_use_are_not_passed_over_in_silence(tmp_path):
+    with pytest.warns(UserWarning, match="'kernels' has no effect"):
+        gr.view(chain([gr.sin]), tmp_path / "m.svg", kernels="portable")
+
+
+def test_a_foreign_file_is_measured_under_its_own_names(gradir):
+    nodes = [helper.make_node("Softplus", ["x"], ["s"], "soft"), helper.make_node("Exp", "s", "y")]
+    save_model("m.onnx", nodes)
+    np.savez("data.npz", x=np.array([[0, 100]]))
+    gradir("view m.onnx --inputs data.npz --no-passes")
+    named = {item.get("op"): item for item in data_of("m.html", "step-0")["items"]}
+    soft, exp = (named[op]["measured"] for op in ("Softplus", "Exp"))
+    assert named["Softplus"]["nodeName"] == "soft" and named["Exp"]["types"] == ["f32[1, 2]"]
+    assert soft["values"][0]["min"] == pytest.approx(np.log(2)) and soft["live"] > 0
+    assert exp["values"][0]["overflow"] and "overflow" not in soft["values"][0]
+
+
 def test_refusals(gradir):
     gr.save(chain([gr.sin]), "m.onnx")
     np.savez("data.npz", x=np.ones(3))

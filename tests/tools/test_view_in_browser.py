@@ -22,9 +22,7 @@ def layers():
 
 def least_gap(tab, selector):
     """Between any two of the elements, in pixels. It is negative if they overlap."""
-    boxes = tab.page.locator(selector).evaluate_all(
-        "all => all.map(each => each.getBoundingClientRect().toJSON())"
-    )
+    boxes = tab.rectangles(selector)
     sides = [("left", "right"), ("top", "bottom")]
     return min(
         max(max(a[start] - b[end], b[start] - a[end]) for start, end in sides)
@@ -127,16 +125,15 @@ def test_pan_zoom_theme_and_vector_export(tab, layers):
 def test_stepping_through_the_passes(tab, monkeypatch):
     monkeypatch.setattr(page, "_LARGEST_PLAIN_DATA", 1000)  # as large graphs are stored
     tab.show(gr.view(dilated_pair(), atrous="space-to-batch", device="cpu"))
-    assert not tab.titles(".kind-region")
+    assert not tab.titles(":has(> .badge)")
     tab.step("atrous")
-    (region,) = tab.titles(".kind-region")
-    assert region.startswith("space-to-batch")
+    assert {"first", "second"} <= set(tab.titles(".block:has(> .badge)"))
     tab.find("SpaceToBatch")
     assert tab.titles(".selected.is-added") == ["SpaceToBatch"]
     tab.press("[")
     tab.page.locator("#steps [aria-current=true]", has_not_text="atrous").wait_for()
     tab.step("optimised")
-    assert tab.titles(".kind-region") == [region] and not tab.titles(".is-added")
+    assert tab.titles(".selected.in-region") == ["SpaceToBatch"] and not tab.titles(".is-added")
 
 
 def test_a_comparison_marks_each_kind_of_change(tab):
@@ -155,25 +152,50 @@ def test_measurements_point_at_the_first_nan(tab):
     assert tab.titles(".selected") == ["Log"] and "NaN1 (33.3%)" in tab.text()
     assert tab.titles(":has(> .fault)") == ["Log", "Exp", "y"]
     assert tab.page.locator("#panel .histogram").count() == 1
-    assert "peak 24 B" in tab.text("#timeline")
-    for overlay, selector in [("time", ".note"), ("memory", ".note"), ("values", ".bars")]:
+    for overlay, selector in [("time", ".note"), ("values", ".bars"), ("memory", ".note")]:
         tab.page.select_option("#overlay", overlay)
         assert tab.page.locator(f".by-{overlay} .node {selector}").count()
+    assert "peak 24 B" in tab.text("#timeline")
     tab.page.locator("#timeline svg").click(position={"x": 5, "y": 50})
     assert tab.titles(".selected") == ["Mul"]
 
 
-def test_a_generated_kernel_lists_its_nodes_and_shows_a_nan_inside_it(tab):
+def test_a_mask_of_infinities_does_not_hide_a_later_overflow(tab):
+    x, keep = gr.input("x", (3,)), np.array([True, True, False])
+    scores = gr.where(keep, x, -np.inf) + gr.input("bias", (3,))
+    graph = gr.Graph({"weights": gr.exp(scores), "scaled": scores * 1e37})
+    inputs = {"x": np.array([1, 100, 1]), "bias": np.array([-np.inf, 0, 0])}
+    tab.show(gr.view(graph, inputs=inputs, device="cpu", passes=False))
+    alarms = tab.page.locator("#banner .alarm").all_text_contents()
+    assert [text.partition(",")[0] for text in alarms] == ["First infinity: Exp", "Infinity: Mul"]
+    assert sorted(tab.titles(":has(> .alarming)")) == ["Exp", "Mul"]
+    assert {"Where", "Add", "bias"} <= set(tab.titles(":has(> .fault)"))
+
+
+def test_the_plan_has_each_kernel_with_its_members_and_its_source(tab):
     graph, inputs = chain([gr.sin, gr.log, gr.exp]), {"x": np.array([0.5, 1, -0.5])}
     tab.show(gr.view(graph, inputs=inputs, device="cpu", kernels="generated"))
     tab.page.get_by_role("button", name="First NaN: Log").click()
-    assert "NaN1 (33.3%)" in tab.text() and "peak 12 B" in tab.text("#timeline")
-    kernel = tab.page.locator("#panel section", has_text="Kernel 1")
-    assert kernel.locator(".row > span").all_text_contents() == ["Mul", "Sin", "Log", "Exp"]
-    kernel.get_by_role("button", name="Sin").click()
+    assert "NaN1 (33.3%)" in tab.text()
+    tab.page.get_by_role("button", name="K1 fused elementwise").click()
+    tab.page.locator("#steps [aria-current=true]", has_text="plan").wait_for()
+    members = ["Mul", "Sin", "Log", "Exp"]
+    assert [row.split()[0] for row in tab.rows("#panel")] == members == tab.titles(".related")
+    assert tab.page.locator(".node .badge").all_text_contents() == ["K1"] * 4
+    assert "sin" in tab.text("#panel pre")
+    tab.page.reload()
+    tab.wait()
+    assert tab.text("#panel h2") == "Kernel 1"
+    tab.page.locator("#panel").get_by_role("button", name="Sin").click()
     assert tab.titles(".selected") == ["Sin"]
-    tab.step("fusion")
-    assert "fused elementwise" in tab.titles()
+
+
+@pytest.mark.parametrize(("device", "word"), [("cpu", "restrict"), ("cuda", "__global__")])
+def test_the_plan_needs_neither_inputs_nor_the_device(tab, device, word):
+    tab.show(gr.view(chain([gr.sin]), device=device, kernels="generated"))
+    tab.step("plan")
+    tab.page.get_by_role("button", name="K1").click()
+    assert word in tab.text("#panel pre")
 
 
 def test_a_generated_step_has_times_on_its_layers_and_every_pass_draws(tab):
@@ -183,9 +205,10 @@ def test_a_generated_step_has_times_on_its_layers_and_every_pass_draws(tab):
     tab.page.select_option("#overlay", "time")
     for layer in ("features", "head"):
         assert "s" in tab.box(layer, ".block").locator(".note").first.text_content()
-    for name in ("input", "forms", "primitives", "fusion"):
+    for name in ("forms", "primitives", "plan"):
         tab.step(name)
-        assert tab.titles()
+        assert {"features", "head"} <= set(tab.titles())
+    assert "kernels" in tab.box("head", ".block").locator(".badge").text_content()
 
 
 def test_an_output_shows_its_value(tab):

@@ -8,15 +8,19 @@ import pytest
 import gradir as gr
 from gradir import nn, optim
 from gradir.ir import Role
-from gradir.tools.viewer.blocks import first_opened
+from gradir.tools.viewer import from_graph
+from gradir.tools.viewer.captions import caption_of
 from gradir.tools.viewer.diff import compare
 from gradir.tools.viewer.drawing import draw
-from gradir.tools.viewer.from_graph import scene_of_graph
 from gradir.tools.viewer.grouping import build_blocks
 from gradir.tools.viewer.layout import lay_out
 from gradir.tools.viewer.measuring import summarize
 from gradir.tools.viewer.scene import Kind
-from tests.support.viewed import chain, dilated_pair, layered_step
+from tests.support.viewed import chain, layered_step
+
+
+def scene_of_graph(graph):
+    return from_graph.scene_of_graph(graph, {"batch": 1})
 
 
 def changes(before, after):
@@ -42,38 +46,67 @@ def test_a_flat_graph_is_cut_into_parts_that_keep_gradients_with_their_nodes():
     assert all(len(blocks) == 1 for blocks in parts.values())
 
 
-def test_the_overview_opens_the_model_and_folds_the_loss():
+def overview(graph):
+    scene = scene_of_graph(graph)
+    captions = [caption_of(scene, child) for child in build_blocks(scene).children]
+    return {caption.title: caption for caption in captions}
+
+
+def test_a_scope_around_the_whole_model_gives_way_to_its_layers():
     x, labels = gr.input("x", ("batch", 8, 8, 3)), gr.input("labels", ("batch",), "int64")
     loss = nn.cross_entropy(labels, gr.models.ResNet20("net")(x, training=True))
-    root = build_blocks(scene_of_graph(gr.training_step(gr.Graph({"loss": loss}), optim.SGD(1))))
-    assert "loss ops" in [block.label for block in root.blocks()]
-    assert [block.label for block in first_opened(root, 24)][:2] == ["", "net"]
+    titles = overview(gr.training_step(gr.Graph({"loss": loss}), optim.SGD(1)))
+    assert "cross_entropy" in titles and "net" not in titles
+    assert sum(title.startswith("net/") for title in titles) > 3
 
 
-def test_a_region_is_one_block_with_the_layers_that_it_spans():
-    scene = scene_of_graph(gr.optimize(dilated_pair(), atrous="space-to-batch", device="cpu"))
-    root = build_blocks(scene)
-    (region,) = [block for block in root.blocks() if block.label.startswith("space-to-batch")]
-    inside = {scene.vertices[index].name for index in region.vertices()}
-    assert {"first/kernel", "second/kernel", "second/kernel.next"} <= inside
-    assert [block.label for block in root.blocks()].count("second") == 1
-
-
-def test_a_winograd_convolution_is_a_block_within_its_space_to_batch_region():
+def test_a_winograd_convolution_keeps_its_caption_and_gets_a_badge():
     y = gr.input("x", (16, 16, 16, 64))
     for name in ("first", "second"):
         y = gr.tanh(gr.nn.Conv2d(name, 64, 64, 3, rate=2)(y))
     step = gr.training_step(gr.Graph({"loss": gr.mean(y)}), optim.SGD(1))
-    scene = scene_of_graph(gr.optimize(step, atrous="space-to-batch", device="cpu"))
-    (region,) = [b for b in build_blocks(scene).blocks() if b.label.startswith("space-to-batch")]
-    forms = [block for block in region.blocks() if "Winograd" in block.label]
-    assert len(forms) == 2
-    for form in forms:
-        assert {"TransformWindows", "MatMul"} <= {scene.vertices[i].op for i in form.vertices()}
+    captions = overview(gr.optimize(step, atrous="space-to-batch", device="cpu"))
+    for name in ("first", "second"):
+        assert captions[name].lines[0] == "Conv 3x3, rate 2, 64 to 64"
+        assert captions[name].badge == "space-to-batch, Winograd"
+
+
+def test_each_kind_of_layer_says_what_it_is():
+    words = nn.Embedding("words", 50, 6)(gr.input("ids", ("batch", 8, 8), "int64"))
+    y = nn.Conv2d("depthwise", 6, 6, (3, 1), strides=2, groups=6)(words)
+    y = nn.Conv2dTranspose("up", 6, 4, 2, strides=2, groups=2)(y)
+    with gr.scope("pool"):
+        y = nn.max_pool(y, 3, 2, "SAME")
+    captions = overview(gr.Graph({"y": nn.Dense("head", 4, 2)(y)}))
+    assert [captions[name].lines[0] for name in ("words", "depthwise", "up", "pool", "head")] == [
+        "Embedding 50 x 6",
+        "Conv 3x1, stride 2, depthwise, 6 to 6",
+        "ConvTranspose 2x2, stride 2, 2 groups, 6 to 4",
+        "MaxPool 3x3, stride 2",
+        "Dense 4 to 2",
+    ]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_any_tangle_is_grouped_into_blocks_of_a_readable_size(seed):
+    generator, scopes = random.Random(seed), ["", "", "a", "b", "a/b"][: 1 + seed]
+    tensors = [gr.input(f"x{number}", (2, 2)) for number in range(1 + 5 * (seed % 3))]
+    for number in range(150):
+        a, b = (generator.choice(tensors[-generator.choice([1, 4, 200]) :]) for _ in range(2))
+        with gr.scope(generator.choice(scopes)):
+            w = gr.parameter(f"w{number}", np.ones((2, 2)))
+            tensors.append(generator.choice([a + b, gr.tanh(a @ w), a * b.mean()]))
+    loss = gr.stack(tensors).sum()
+    scene = scene_of_graph(gr.training_step(gr.Graph({"loss": loss}), optim.SGD(1, clip_norm=1)))
+    root = build_blocks(scene)
+    drawn = [i for i, vertex in enumerate(scene.vertices) if vertex.kind is not Kind.CONSTANT]
+    assert sorted(root.vertices()) == drawn
+    assert max(len(block.children) for block in root.blocks()) <= 48
+    assert len({block.key for block in root.blocks()}) == len(list(root.blocks()))
 
 
 def test_like_blocks_share_one_layout():
-    assert len(draw(scene_of_graph(layered_step(9)))["layouts"]) == len(
+    assert len(draw(scene_of_graph(layered_step(7)))["layouts"]) == len(
         draw(scene_of_graph(layered_step(5)))["layouts"]
     )
 

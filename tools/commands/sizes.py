@@ -10,7 +10,7 @@ from gradir.ir.caches import cache_lengths
 from gradir.ir.errors import FeedError
 from gradir.passes.pipeline import fix_sizes
 
-_OTHER_SIZE = 32  # survives five halvings, as an image's side must in most networks
+OTHER_SIZE = 32  # survives five halvings, as an image's side must in most networks
 
 
 def example_sizes(
@@ -21,7 +21,7 @@ def example_sizes(
     Key-value caches are empty.
     """
     graph = fix_sizes(graph, given)
-    assumed = dict.fromkeys(size_names(graph.inputs), _OTHER_SIZE)
+    assumed = dict.fromkeys(size_names(graph.inputs), OTHER_SIZE)
     assumed |= dict.fromkeys(batch_names(graph.inputs), batch)
     assumed |= dict.fromkeys(cache_lengths(*graph.inputs.values()), 0)
     try:

@@ -4,11 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import TypeAlias
 
-from gradir.tools.viewer.placement import Grouping
 
-_OPEN_UNASKED = (Grouping.SCOPE, Grouping.PART)
+class Grouping(StrEnum):
+    SCOPE = "scope"
+    CALL = "call"
+    """The nodes of one function that the user called, or of one imported node."""
+    LAYER = "layer"
+    """A product with its weights, and the normalisation and activation that follow it."""
+    PART = "part"
+    UPDATE = "update"
+    SITE = "site"
+    """A node and all that derive from it. It keeps them together, and is never drawn."""
 
 
 @dataclass(eq=False)
@@ -16,6 +25,8 @@ class Block:
     grouping: Grouping
     label: str
     children: list[Item] = field(default_factory=list)
+    key: str = ""
+    """Equal for the blocks that mean the same in different scenes."""
 
     def blocks(self) -> Iterator[Block]:
         """This block and all within it, each before its children."""
@@ -37,20 +48,20 @@ def vertices_of(item: Item) -> list[int]:
     return item.vertices() if isinstance(item, Block) else [item]
 
 
-def first_opened(root: Block, budget: int) -> list[Block]:
-    """The blocks to open for about `budget` boxes.
+def is_block(item: Item, *groupings: Grouping) -> bool:
+    return isinstance(item, Block) and item.grouping in groupings
 
-    A block that is most of the graph says nothing while it is closed, so those open first. Then
-    come whole levels, so that like blocks look alike.
+
+def first_opened(root: Block, budget: int) -> list[Block]:
+    """The blocks to open for `budget` boxes: whole levels, so that like blocks look alike.
+
+    Layers that had to be gathered stay closed, and so do those beside them.
     """
-    half = len(root.vertices()) / 2
-    opened, shown = [root], len(root.children)
+    opened, level, shown = [root], [root], len(root.children)
     while True:
-        children = (c for block in opened for c in block.children if isinstance(c, Block))
-        closed = [c for c in children if c not in opened and c.grouping in _OPEN_UNASKED]
-        main = [block for block in closed if len(block.vertices()) > half]
-        is_bare = bool(main) and shown < budget / 2
-        shown += sum(len(block.children) for block in main or closed)
-        if not closed or (shown > budget and not is_bare):
+        children = [c for block in level for c in block.children if isinstance(c, Block)]
+        level = [child for child in children if is_block(child, Grouping.SCOPE, Grouping.PART)]
+        shown += sum(len(block.children) for block in level)
+        if not level or shown > budget or any(is_block(c, Grouping.LAYER) for c in children):
             return opened
-        opened += main or closed
+        opened += level

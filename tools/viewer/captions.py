@@ -6,16 +6,20 @@ import math
 import re
 import unicodedata
 from collections import Counter
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from gradir.ir import Role
 from gradir.tools.viewer.blocks import Block, Item
-from gradir.tools.viewer.placement import Grouping
+from gradir.tools.viewer.layers import has_weights, layer_kind
+from gradir.tools.viewer.naming import is_telling, local_name
 from gradir.tools.viewer.scene import Change, Kind, Scene, Vertex, shorten
 
-_LONGEST = 40
-_GENERATED_NAME = re.compile(r"^_?\d+$|_output_\d+|::|^val_\d+$")
+_LONGEST = 48
+_LONGEST_LIST = 30
+_BIASES = ("add", "bias_add")
+_ARITHMETIC = (*_BIASES, "sub", "subtract", "mul", "multiply", "div", "divide", "pow", "sqrt")
+_REGION_DETAILS = re.compile(r" (F\(|#|\d).*")
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 _INNERMOST_BRACKETS = re.compile(r"\w*\([^()]*\)")
 _NARROW, _WIDE = " !'(),./:;I[]fijlrt|", "%@MWmw…"
@@ -23,48 +27,82 @@ _NARROW, _WIDE = " !'(),./:;I[]fijlrt|", "%@MWmw…"
 
 class Caption(NamedTuple):
     title: str
-    detail: str = ""
+    lines: tuple[str, ...] = ()
+    badge: str = ""
+    """The rewritten forms or the kernels that it is a part of."""
 
 
 def caption_of(scene: Scene, item: Item) -> Caption:
     if isinstance(item, Block):
-        title, detail = item.label, _summary(scene, item)
+        members = [scene.vertices[index] for index in sorted(item.vertices())]
+        present = [vertex for vertex in members if vertex.change is not Change.REMOVED] or members
+        title, lines, badge = item.label, _contents(present, item.label), _badge(scene, present)
     else:
-        title, detail = _describe(scene, scene.vertices[item])
-    return Caption(printable(shorten(title, _LONGEST)), printable(shorten(detail, _LONGEST)))
+        vertex = scene.vertices[item]
+        title = vertex.op if vertex.kind is Kind.OP else local_name(vertex)
+        lines = _details(scene, vertex) if vertex.kind is Kind.OP else [short_type(vertex.types[0])]
+        badge = " ".join(f"K{number}" for number in vertex.kernels[:2]) if scene.is_plan else ""
+        badge += " …" * (scene.is_plan and len(vertex.kernels) > 2)
+    fitted = title if len(title) <= _LONGEST else "…" + title[1 - _LONGEST :]
+    shown = [printable(shorten(line, _LONGEST)) for line in lines if line]
+    return Caption(printable(fitted), tuple(shown), printable(shorten(badge, _LONGEST)))
 
 
-def _describe(scene: Scene, vertex: Vertex) -> Caption:
-    if vertex.kind is not Kind.OP:
-        name = _local_name(vertex)
-        fitted = name if len(name) <= _LONGEST else "…" + name[1 - _LONGEST :]
-        return Caption(fitted, short_type(vertex.types[0]))
-    if vertex.name and not _GENERATED_NAME.search(vertex.name):
-        return Caption(vertex.op, _local_name(vertex))
+def _details(scene: Scene, vertex: Vertex) -> list[str]:
+    """Its shape as a layer or else its constants, and what the model calls it."""
     producers = [scene.vertices[operand.vertex] for operand in vertex.operands]
     values = [dict(p.attributes).get("value", "") for p in producers if p.kind is Kind.CONSTANT]
-    return Caption(vertex.op, shorten(", ".join(values), _LONGEST // 2))
+    detail = vertex.summary.partition(" ")[2] or shorten(", ".join(values), _LONGEST // 2)
+    name = local_name(vertex)
+    if not vertex.node_name:
+        return [detail, name if is_telling(name) else ""]
+    imported_op = vertex.call if vertex.is_imported and vertex.call != vertex.op else ""
+    return [detail, f"{imported_op} {name if name != vertex.op else ''}".strip()]
 
 
-def _local_name(vertex: Vertex) -> str:
-    return vertex.name.removeprefix("/".join(vertex.scope) + "/") if vertex.scope else vertex.name
-
-
-def _summary(scene: Scene, block: Block) -> str:
-    members = [scene.vertices[index] for index in block.vertices()]
-    present = [vertex for vertex in members if vertex.change is not Change.REMOVED] or members
-    size = f"{len(present):,} node{'s' * (len(present) != 1)}"
-    if block.grouping is not Grouping.PART:
-        return size
-    counts: Counter[str] = Counter()
+def _contents(members: Sequence[Vertex], label: str) -> list[str]:
+    """What a block computes, and then how large it is."""
+    ops = [vertex for vertex in members if vertex.is_forward_op]
+    layers = {vertex.site: vertex.layer for vertex in ops if vertex.layer}
     work: Counter[str] = Counter()
-    for vertex in present:
-        if vertex.kind is Kind.OP and vertex.role is Role.FORWARD:
-            counts[vertex.op] += 1
-            work[vertex.op] += vertex.flops + 1
-    main = [op for op, _ in work.most_common(2) if counts[op] > 1 or op not in block.label]
-    listed = ", ".join(f"{counts[op]} {op}".removeprefix("1 ") for op in main)
-    return f"{size}: {listed}" if listed else size
+    for vertex in [vertex for vertex in ops if vertex.flops] or ops:
+        if vertex.site not in layers:
+            work[vertex.call or vertex.op] += vertex.flops
+    work.pop(label, None)
+    size = _size(members)
+    if len(layers) == 1:
+        others = [name for name in work if name.lower() not in _BIASES]
+        return [*layers.values(), f"with {_listed(others)}" if others else size]
+    kinds = Counter(map(layer_kind, sorted(layers.values(), key=has_weights, reverse=True)))
+    counted = [f"{number} {kind}" if number > 1 else kind for kind, number in kinds.items()]
+    others = sorted(work, key=lambda name: (name.lower() in _ARITHMETIC, -work[name]))
+    return [_listed([*counted, *others]), size]
+
+
+def _listed(names: Sequence[str]) -> str:
+    text, *rest = names or [""]
+    for name in rest:
+        if len(text) + len(name) > _LONGEST_LIST:
+            return f"{text}, …"
+        text += f", {name}"
+    return text
+
+
+def _size(members: Sequence[Vertex]) -> str:
+    if parameters := sum(vertex.size for vertex in members if vertex.kind is Kind.PARAMETER):
+        return _counted(parameters, "parameter")
+    return _counted(len(members), "node")
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def _badge(scene: Scene, members: Sequence[Vertex]) -> str:
+    if scene.is_plan and (kernels := {number for v in members for number in v.kernels}):
+        return _counted(len(kernels), "kernel")
+    regions = dict.fromkeys(region for vertex in members for region in vertex.region.split("/"))
+    return _listed([*dict.fromkeys(_REGION_DETAILS.sub("", each) for each in regions if each)])
 
 
 def short_type(text: str) -> str:

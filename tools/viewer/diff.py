@@ -132,14 +132,13 @@ def _differences(
     before: Scene, after: Scene, index: int, earlier: dict[int, int], same_sites: bool
 ) -> Iterator[tuple[str, str, str]]:
     old, new = before.vertices[earlier[index]], after.vertices[index]
-    if old.attributes != new.attributes:
-        was, now = dict(old.attributes), dict(new.attributes)
-        for name in was | now:
-            if was.get(name) != now.get(name):
-                yield name, was.get(name, "none"), now.get(name, "none")
+    was, now = dict(old.attributes), dict(new.attributes)
+    for name in was | now:
+        if was.get(name) != now.get(name):
+            yield name, was.get(name, "none"), now.get(name, "none")
     if old.types != new.types:
         yield "type", ", ".join(old.types), ", ".join(new.types)
-    elif old.checksum != new.checksum:
+    elif old.checksum != new.checksum and was == now:
         yield "values", f"checksum {old.checksum:08x}", f"checksum {new.checksum:08x}"
     if _former(new, earlier) != old.operands:
         read, reads = _list_operands(before, old.operands), _list_operands(after, new.operands)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections import Counter
 from collections.abc import Collection, Iterator
 
@@ -10,10 +11,9 @@ from gradir.tools.viewer.blocks import Block, Item, first_opened, vertices_of
 from gradir.tools.viewer.captions import caption_of, printable, short_type
 from gradir.tools.viewer.grouping import build_blocks
 from gradir.tools.viewer.layout import run_graphviz
-from gradir.tools.viewer.placement import Grouping
 from gradir.tools.viewer.scene import Change, Kind, Scene, shorten
 
-_PICTURE_BOXES = 200
+_PICTURE_BOXES = 40
 _COLOURS: dict[Role | Change, tuple[str, str]] = {
     Role.FORWARD: ("#2f6fdb", "#e6eefb"),
     Role.GRADIENT: ("#d9690a", "#fbeee2"),
@@ -47,13 +47,17 @@ class _DotWriter:
         self.is_comparison = any(vertex.change for vertex in scene.vertices)
 
     def source(self, title: str) -> str:
+        heading = _quote(title, *textwrap.wrap(self.scene.verdict))
         lines = [
             "digraph model {",
-            f"  graph [label={_quote(title)}, labelloc=t, fontname=Helvetica, fontsize=12,"
+            f"  graph [label=<{self._legend()}>, labelloc=b, fontname=Helvetica, fontsize=12,"
             " nodesep=0.3, ranksep=0.35, pad=0.2, newrank=true]",
             "  node [shape=box, fontname=Helvetica, fontsize=11, height=0.35]",
             "  edge [fontname=Helvetica, fontsize=9, arrowsize=0.6]",
-            *self._contents(self.root, "  "),
+            "  subgraph cluster_model {",
+            f"    label={heading}; labelloc=t; color=transparent",
+            *self._contents(self.root, "    "),
+            "  }",
             *self._edges(),
             "}\n",
         ]
@@ -62,9 +66,12 @@ class _DotWriter:
     def _contents(self, block: Block, indent: str) -> Iterator[str]:
         for child in block.children:
             if isinstance(child, Block) and child in self.opened:
-                style = "rounded,dashed" if child.grouping is Grouping.REGION else "rounded"
+                title, lines, badge = caption_of(self.scene, child)
+                label = _quote(
+                    "   ".join(filter(None, [title, *lines[:1], badge and f"[{badge}]"]))
+                )
                 yield f"{indent}subgraph cluster_{self.names[child]} {{"
-                yield f'{indent}  label={_quote(child.label)}; labeljust=l; style="{style}"'
+                yield f'{indent}  label={label}; labeljust=l; style="rounded"'
                 yield f'{indent}  color="{_NEUTRAL[0]}"'
                 yield from self._contents(child, indent + "  ")
                 yield f"{indent}}}"
@@ -76,7 +83,8 @@ class _DotWriter:
         vertices = [self.scene.vertices[index] for index in members]
         name = self.names[item] if isinstance(item, Block) else f"node{item}"
         self.shown_as |= dict.fromkeys(members, name)
-        lines = [*caption_of(self.scene, item)]
+        title, details, badge = caption_of(self.scene, item)
+        lines = [title, *details, badge and f"[{badge}]"]
         if isinstance(item, Block):
             changes = Counter(vertex.change for vertex in vertices if vertex.change)
             lines.append(", ".join(f"{count} {change}" for change, count in changes.items()))
@@ -84,6 +92,7 @@ class _DotWriter:
         else:
             tooltip = "  ".join(filter(None, [vertices[0].name, vertices[0].source])) or lines[0]
             style = "rounded,filled" if vertices[0].kind is Kind.OP else "filled"
+            style += ",dashed" * bool(vertices[0].region)
         marks = {vertex.change if self.is_comparison else vertex.role for vertex in vertices}
         mark = marks.pop() if len(marks) == 1 else Change.CHANGED if self.is_comparison else None
         outline, fill = _COLOURS[mark] if mark else _NEUTRAL
@@ -91,6 +100,23 @@ class _DotWriter:
             f"{name} [label={_quote(*filter(None, lines))}, tooltip={_quote_tooltip(tooltip)},"
             f' style="{style}", color="{outline}", fillcolor="{fill}"]'
         )
+
+    def _legend(self) -> str:
+        vertices = self.scene.vertices
+        used = {vertex.change if self.is_comparison else vertex.role for vertex in vertices}
+        keys = [(str(mark), *colours) for mark, colours in _COLOURS.items() if mark in used]
+        if len(used) > 1:
+            keys.append(("unchanged" if self.is_comparison else "several roles", *_NEUTRAL))
+        rows = [(f'color="{line}" bgcolor="{fill}"', "", text) for text, line, fill in keys]
+        outlines = {"bold": "a block of nodes", "square": "an input, an output or a weight"}
+        if any(vertex.region for vertex in vertices):
+            outlines["dashed, [ ]"] = "in a rewritten form"
+        rows += [('border="0"', *entry) for entry in outlines.items()]
+        cells = "".join(
+            f'<tr><td {style}>{sign}</td><td border="0" align="left">{text}</td></tr>'
+            for style, sign, text in rows
+        )
+        return f'<table border="0" cellborder="1" cellspacing="3">{cells}</table>'
 
     def _edges(self) -> Iterator[str]:
         found: dict[tuple[str, str, Role, bool], dict[str, None]] = {}

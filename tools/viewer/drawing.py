@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from gradir.ir import Role
-from gradir.tools.viewer.blocks import Block, Item, first_opened
+from gradir.tools.viewer.blocks import Block, Item
 from gradir.tools.viewer.captions import Caption, caption_of, printable, short_type, text_width
 from gradir.tools.viewer.grouping import build_blocks
 from gradir.tools.viewer.layout import Box, Wire, lay_out
 from gradir.tools.viewer.links import Arrow, Port, find_arrows
 from gradir.tools.viewer.scene import Kind, Scene, Vertex, shorten
 
-_OVERVIEW_BOXES = 24
-_TITLE_FONT, _DETAIL_FONT = 13, 10  # as in picture.css
+_TITLE_FONT, _DETAIL_FONT, _SMALL_FONT = 13, 12, 11  # as in picture.css
+_LINE_HEIGHT = 14  # as in paint.js
 _LONGEST_LABEL = 48
 
 
@@ -43,9 +43,10 @@ class _Drawing:
         return {
             "items": items,
             "root": self.numbers[self.root],
-            "opened": [self.numbers[block] for block in first_opened(self.root, _OVERVIEW_BOXES)],
             "layouts": [lay_out(boxes, wires) for boxes, wires in self.layouts],
             "assumed": self.scene.assumed,
+            "schedule": self.scene.schedule,
+            "isPlan": self.scene.is_plan,
         }
 
     def _block_data(self, block: Block) -> dict[str, Any]:
@@ -56,11 +57,14 @@ class _Drawing:
         things: list[Item | Port] = [*block.children, *ports]
         slots = {thing: slot for slot, thing in enumerate(things)}
         labels = self._labels(arrows)
-        wires = [_wire(arrow, slots, labels[arrow]) for arrow in arrows]
-        shape = (tuple(map(self._box, things)), tuple(wires))
+        twins = _twins(arrows)
+        wires = {a: _wire(a, slots, labels[a]) for a in arrows if a not in twins}
+        routes = {arrow: number for number, arrow in enumerate(wires)}
+        shape = (tuple(map(self._box, things)), tuple(wires.values()))
         return {
             "kind": block.grouping,
             "name": block.label,
+            "key": block.key,
             **self.captions[block]._asdict(),
             "children": [self.numbers[child] for child in block.children],
             "ports": [
@@ -76,14 +80,16 @@ class _Drawing:
                 _without_blanks(
                     link=self.links[arrow.link],
                     role=arrow.link.role,
-                    ends=[wire.upper, wire.lower],
+                    ends=wires[twins.get(arrow, arrow)][:2],
+                    route=routes[twins.get(arrow, arrow)],
+                    beside=arrow in twins,
                     upward=arrow.link.upward,
                     saved=arrow.is_saved,
                     removed=arrow.is_removed,
-                    label=labels[arrow],
+                    label=arrow not in twins and labels[arrow],
                     types=list(dict.fromkeys(arrow.tensors.values())),
                 )
-                for arrow, wire in zip(arrows, wires, strict=True)
+                for arrow in arrows
             ],
             "layout": self.layouts.setdefault(shape, len(self.layouts)),
         }
@@ -102,7 +108,8 @@ class _Drawing:
                 isinstance(end, int) and self.scene.vertices[end].kind is not Kind.OP
                 for end in ends
             )
-            if not has_type_on_box and not arrow.is_removed and not marks & written:
+            is_new = not has_type_on_box and not arrow.is_removed and not marks & written
+            if is_new or arrow.more_targets:
                 labels[arrow] = printable(shorten(short_type(arrow.label), _LONGEST_LABEL))
                 written |= marks
         return labels
@@ -112,13 +119,26 @@ class _Drawing:
 
     def _box(self, thing: Item | Port) -> Box:
         if isinstance(thing, Port):
-            width = text_width(self._port_title(thing), _DETAIL_FONT) + 14
+            width = text_width(self._port_title(thing), _SMALL_FONT) + 14
             return Box(_round_up(width), 18, "min" if thing.is_on_top else "max")
-        title, detail = self.captions[thing]
-        width = max(text_width(title, _TITLE_FONT), text_width(detail, _DETAIL_FONT))
-        if isinstance(thing, Block):
-            return Box(_round_up(max(width + 64, 150)), 52)
-        return Box(_round_up(max(width + 22, 64)), 38 if detail else 28)
+        title, lines, badge = self.captions[thing]
+        heading = text_width(title, _TITLE_FONT)
+        width = max([0, *(text_width(line, _DETAIL_FONT) for line in lines)]) + 18
+        height = 26 + _LINE_HEIGHT * len(lines)
+        if isinstance(thing, Block):  # its title is bold, and stands between a button and a badge
+            heading += heading // 12 + 20 + (text_width(badge, _SMALL_FONT) + 18 if badge else 0)
+            return Box(_round_up(max(width, heading + 18, 128)), height + 4)
+        return Box(_round_up(max(width, heading + 18, 64)), height)
+
+
+def _twins(arrows: Sequence[Arrow]) -> dict[Arrow, Arrow]:
+    """For a gradient that retraces a forward arrow, that arrow. It is drawn right beside it."""
+    whole = [arrow for arrow in arrows if arrow.is_whole]
+    forward = {
+        (a.head, a.tail): a for a in whole if a.link.role is Role.FORWARD and not a.link.upward
+    }
+    upward = [arrow for arrow in whole if arrow.link.role is Role.GRADIENT and arrow.link.upward]
+    return {a: forward[a.tail, a.head] for a in upward if (a.tail, a.head) in forward}
 
 
 def _wire(arrow: Arrow, slots: dict[Item | Port, int], label: str) -> Wire:
@@ -126,9 +146,7 @@ def _wire(arrow: Arrow, slots: dict[Item | Port, int], label: str) -> Wire:
     upper, lower = (head, tail) if arrow.link.upward else (tail, head)
     is_main = arrow.link.role is Role.FORWARD or arrow.link.upward
     weight = 4 if is_main and not arrow.is_saved and not arrow.is_removed else 1
-    return Wire(
-        upper, lower, _round_up(text_width(label, _DETAIL_FONT) + 6) if label else 0, weight
-    )
+    return Wire(upper, lower, _round_up(text_width(label, _SMALL_FONT) + 6) if label else 0, weight)
 
 
 def _round_up(width: int) -> int:
@@ -141,8 +159,10 @@ def _vertex_data(vertex: Vertex, caption: Caption) -> dict[str, Any]:
         kind=vertex.kind,
         op=vertex.op,
         name=vertex.name,
-        title=caption.title,
-        detail=caption.detail,
+        nodeName=vertex.node_name,
+        call=vertex.call,
+        layer=vertex.layer,
+        **caption._asdict(),
         types=vertex.types,
         operands=vertex.operands,
         attributes=vertex.attributes,
@@ -151,6 +171,7 @@ def _vertex_data(vertex: Vertex, caption: Caption) -> dict[str, Any]:
         site=str(vertex.site),
         role=vertex.role,
         region=vertex.region,
+        kernels=vertex.kernels,
         flops=vertex.flops,
         bytes=vertex.bytes,
         change=vertex.change,
@@ -160,4 +181,4 @@ def _vertex_data(vertex: Vertex, caption: Caption) -> dict[str, Any]:
 
 
 def _without_blanks(**fields: Any) -> dict[str, Any]:
-    return {key: value for key, value in fields.items() if value or key == "link"}
+    return {key: value for key, value in fields.items() if value or key in ("link", "route")}

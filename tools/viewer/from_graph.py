@@ -9,42 +9,53 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto
 
-from gradir.ir import Constant, Dim, Graph, Input, Node, Op, Tensor, Variable
-from gradir.ir.binding import size_names
-from gradir.ir.dims import substitute
+from gradir.ir import Graph, Input, Node, Op, Tensor, Variable
 from gradir.ir.text import format_attribute
 from gradir.onnx import Opaque
 from gradir.onnx.conventions import next_name
+from gradir.onnx.importer.origins import imported_name
 from gradir.ops.fence import Fence
+from gradir.ops.window import Window
 from gradir.passes.attribution import kernel_title
 from gradir.passes.flops import node_flops
 from gradir.passes.fusion.nests import Fused
 from gradir.tools.viewer.from_onnx import describe_attributes
+from gradir.tools.viewer.layers import describe_layer, kind_of
 from gradir.tools.viewer.scene import (
     Kind,
     Operand,
     Scene,
     Vertex,
-    checksum,
+    checksum_of_op,
+    count,
     describe_array,
     shorten,
     split_scope,
 )
 
 
-def scene_of_graph(graph: Graph, measured: Mapping[Node, dict[str, Any]] | None = None) -> Scene:
-    scene = Scene(assumed=dict.fromkeys(size_names(graph.inputs), 1))
-    operands = _Reader(scene, measured or {}).read(graph, ())
+def scene_of_graph(
+    graph: Graph,
+    sizes: Mapping[str, int] | None,
+    extras: Mapping[Node, Mapping[str, Any]] | None = None,
+) -> Scene:
+    """FLOPs and bytes are counted at `sizes`. `extras` has further fields for some vertices."""
+    scene = Scene(assumed=dict(sizes or {}))
+    operands = _Reader(scene, sizes, extras or {}).read(graph, ())
     updates = {next_name(name): value for name, value in graph.updates.items()}
-    for name, tensor in {**graph.outputs, **updates}.items():
-        scene.add_output(name, operands[tensor])
+    scene.add_outputs([(k, operands[y]) for k, y in {**graph.outputs, **updates}.items()])
     scene.attach_state()
     return scene
 
 
 class _Reader:
-    def __init__(self, scene: Scene, measured: Mapping[Node, dict[str, Any]]) -> None:
-        self.scene, self.measured = scene, measured
+    def __init__(
+        self,
+        scene: Scene,
+        sizes: Mapping[str, int] | None,
+        extras: Mapping[Node, Mapping[str, Any]],
+    ) -> None:
+        self.scene, self.sizes, self.extras = scene, sizes, extras
         self._facts: dict[Hashable, dict[str, Any]] = {}
         self._body_scopes: set[tuple[str, ...]] = set()
 
@@ -53,16 +64,21 @@ class _Reader:
         for node in graph.nodes:
             origin = node.origin
             scope = _nest(within, split_scope(origin.scope))
+            summary = describe_layer(node)
             vertex = Vertex(
                 name=", ".join([tensor.name for tensor in node.outputs if tensor.name]),
+                node_name=imported_name(origin),
+                call=origin.call if kind_of(node.op) is Kind.OP else "",
+                summary=summary,
+                layer=origin.layer or summary,
                 operands=(*map(found.__getitem__, node.inputs), *self._read_bodies(node.op, scope)),
                 scope=scope,
                 source=origin.source,
                 site=origin.site,
                 role=origin.role,
                 region=origin.region,
-                measured=self.measured.get(node),
                 **self._shared_facts(node),
+                **self.extras.get(node, {}),
             )
             index = self.scene.add(vertex)
             for result in node.outputs:
@@ -84,7 +100,7 @@ class _Reader:
     def _shared_facts(self, node: Node) -> dict[str, Any]:
         """What is the same for all nodes with this op and these types, as in a network's layers."""
         key = (node.op, *[operand.type for operand in node.inputs])
-        return self._facts.get(key) or self._facts.setdefault(key, _facts(node, self.scene.assumed))
+        return self._facts.get(key) or self._facts.setdefault(key, _facts(node, self.sizes))
 
 
 def _nest(within: tuple[str, ...], scope: tuple[str, ...]) -> tuple[str, ...]:
@@ -93,29 +109,19 @@ def _nest(within: tuple[str, ...], scope: tuple[str, ...]) -> tuple[str, ...]:
     return within + (scope[len(outer) :] if scope[: len(outer)] == outer else scope)
 
 
-def _facts(node: Node, sizes: Mapping[str, int]) -> dict[str, Any]:
-    op, kind = node.op, _kind(node.op)
+def _facts(node: Node, sizes: Mapping[str, int] | None) -> dict[str, Any]:
+    op, kind = node.op, kind_of(node.op)
     return {
         "kind": kind,
         "op": kernel_title(node) if kind is Kind.OP else kind.capitalize(),
         "types": tuple(str(tensor.type) for tensor in node.outputs),
         "attributes": () if isinstance(op, Input | Variable) else _attributes(op),
         "is_fence": isinstance(op, Fence),
-        "flops": _count(node_flops(node), sizes),
-        "bytes": sum(_count(t.size, sizes) * t.dtype.itemsize for t in node.outputs),
-        "checksum": checksum(op.value) if isinstance(op, Variable | Constant) else 0,
+        "flops": count(node_flops(node), sizes),
+        "size": sum(count(y.size, sizes) for y in node.outputs),
+        "bytes": sum(count(y.size, sizes) * y.dtype.itemsize for y in node.outputs),
+        "checksum": checksum_of_op(op),
     }
-
-
-def _kind(op: Op) -> Kind:
-    match op:
-        case Input():
-            return Kind.INPUT
-        case Variable():
-            return Kind.PARAMETER if op.trainable else Kind.STATE
-        case Constant():
-            return Kind.CONSTANT
-    return Kind.OP
 
 
 def _attributes(op: Op) -> tuple[tuple[str, str], ...]:
@@ -130,10 +136,8 @@ def _attributes(op: Op) -> tuple[tuple[str, str], ...]:
         is_array = isinstance(value, np.ndarray)
         return describe_array(value) if is_array else shorten(format_attribute(value))
 
-    return tuple([(name, text(value)) for name, value in op.attributes().items()])
-
-
-def _count(amount: Dim, sizes: Mapping[str, int]) -> int:
-    """Zero where the amount depends on data."""
-    value = amount if isinstance(amount, int) else substitute(amount, sizes)
-    return value if isinstance(value, int) else 0
+    attributes = dict(op.attributes())
+    if isinstance(window := attributes.get("window"), Window):
+        del attributes["window"]
+        attributes = vars(window) | attributes
+    return tuple([(name, text(value)) for name, value in attributes.items()])

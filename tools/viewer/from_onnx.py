@@ -5,36 +5,47 @@ from __future__ import annotations
 import math
 import zlib
 from collections import ChainMap
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
 import onnx
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, helper
 
 from gradir.ir import Role
+from gradir.ir.errors import FileError
 from gradir.onnx import conventions
+from gradir.onnx.importer.origins import scope_of
+from gradir.onnx.opaque import subgraphs
+from gradir.onnx.reading import read_bytes
+from gradir.tools.viewer.onnx_facts import Facts, infer_shapes
 from gradir.tools.viewer.scene import (
     Kind,
     Operand,
     Scene,
     Vertex,
+    checksum,
     describe_array,
     shorten,
     split_scope,
 )
 
 _LARGEST_CONSTANT = 8
+_RECORDED_SITES = 2**40
+"""Keeps the sites that a file records apart from those of the tensors that it is imported as."""
 _ELEMENT_NAMES = {"float": "f32", "double": "f64"}
 _ABBREVIATIONS = [("float", "f"), ("uint", "u"), ("int", "i")]
 
 
-def scene_of_model(model: ModelProto) -> Scene:
-    with suppress(Exception):  # shapes are a help, and onnx raises many things for a broken file
-        model = onnx.shape_inference.infer_shapes(model, data_prop=True)
-    scene = Scene()
-    reader = _Reader(scene, model.graph, ChainMap(), ())
-    for output, operand in zip(model.graph.output, reader.read(), strict=True):
-        scene.add_output(output.name, operand)
+def scene_of_model(model: ModelProto, folder: Path, facts: Facts) -> Scene:
+    """`facts` adds to what the file says of the main graph's nodes and weights."""
+    if not facts.has_types or any(any(subgraphs(node)) for node in model.graph.node):
+        model = infer_shapes(model, facts.given)
+    scene = Scene(assumed=dict(facts.sizes or {}))
+    results = _Reader(scene, folder, model.graph, ChainMap(), (), facts).read()
+    scene.add_outputs([*zip([y.name for y in model.graph.output], results, strict=True)])
+    scene.attach_state()
     return scene
 
 
@@ -44,12 +55,14 @@ class _Reader:
     def __init__(
         self,
         scene: Scene,
+        folder: Path,
         graph: GraphProto,
         outer: ChainMap[str, Operand],
         within: tuple[str, ...],
+        facts: Facts | None = None,
     ) -> None:
-        self.scene, self.graph, self.within = scene, graph, within
-        self.values = outer.new_child()
+        self.scene, self.graph, self.within, self.facts = scene, graph, within, facts
+        self.folder, self.values = folder, outer.new_child()
         described = [*graph.value_info, *graph.output, *graph.input]
         self.types: MutableMapping[str, TypeProto] = {v.name: v.type for v in described}
 
@@ -60,7 +73,7 @@ class _Reader:
             self._add_tensor(tensor.name, tensor)
         for value in self.graph.input:
             if value.name not in self.values.maps[0]:
-                self._define(self._leaf(Kind.INPUT, value.name), [value.name])
+                self._add_leaf(value.name, kind=Kind.INPUT)
         # Results are declared first, because a careless file lists its nodes in any order.
         added = [(node, self._add_node(node)) for node in self.graph.node]
         for node, vertex in added:
@@ -73,21 +86,21 @@ class _Reader:
             attribute = node.attribute[0]
             if attribute.type == AttributeProto.TENSOR:
                 return self._add_tensor(node.output[0], attribute.t)
-        notes = {entry.key: entry.value for entry in node.metadata_props}
-        site = notes.get(conventions.SITE_KEY, "")
-        role = notes.get(conventions.ROLE_KEY, "")
+        fields = {
+            "site": self._fresh_site(),
+            "types": tuple(_type_text(self.types.get(output)) for output in node.output),
+            **(self.facts.of_node(node) if self.facts else {}),
+            **_recorded_origin(node),
+        }
         vertex = Vertex(
             kind=Kind.OP,
             op=node.op_type,
             name=", ".join(filter(None, node.output)),
-            types=tuple(_type_text(self.types.get(output)) for output in node.output),
+            node_name=node.name,
             attributes=describe_attributes(node),
-            scope=self.within + split_scope(notes.get(conventions.SCOPE_KEY, _folder(node.name))),
-            source=notes.get(conventions.SOURCE_KEY, node.name),
-            site=int(site) if site.isdecimal() else self._fresh_site(),
-            role=Role(role) if role in list(Role) else Role.FORWARD,
-            region=notes.get(conventions.REGION_KEY, ""),
-            bytes=sum(self._bytes(output) for output in node.output),
+            scope=self.within + split_scope(scope_of(node)),
+            checksum=_attribute_checksum(node, self.folder),
+            **fields,
         )
         return self._define(vertex, list(node.output))
 
@@ -95,28 +108,29 @@ class _Reader:
         for attribute in node.attribute:
             for body in [attribute.g] if attribute.HasField("g") else attribute.graphs:
                 label = f"{node.name.rpartition('/')[2] or holder.op} {attribute.name}"
-                yield from _Reader(self.scene, body, self.values, (*holder.scope, label)).read()
+                within = (*holder.scope, label)
+                yield from _Reader(self.scene, self.folder, body, self.values, within).read()
 
     def _add_tensor(self, name: str, tensor: TensorProto) -> Vertex:
         self.types[name] = helper.make_tensor_type_proto(tensor.data_type, tensor.dims)
-        is_small = math.prod(tensor.dims) <= _LARGEST_CONSTANT
+        size = math.prod(tensor.dims)
         is_weight = _element_text(tensor.data_type).startswith(("f", "bf")) and bool(tensor.dims)
-        vertex = self._leaf(Kind.PARAMETER if is_weight or not is_small else Kind.CONSTANT, name)
-        vertex.checksum = zlib.crc32(tensor.raw_data or tensor.SerializeToString())
+        kind = Kind.PARAMETER if is_weight or size > _LARGEST_CONSTANT else Kind.CONSTANT
+        vertex = self._add_leaf(name, kind=kind, size=size)
+        vertex.checksum = vertex.checksum or _tensor_checksum(tensor, self.folder)
         if vertex.kind is Kind.CONSTANT:
             vertex.attributes = (("value", _tensor_text(tensor)),)
-        return self._define(vertex, [name])
+        return vertex
 
-    def _leaf(self, kind: Kind, name: str) -> Vertex:
-        return Vertex(
-            kind=kind,
-            op=kind.capitalize(),
-            name=name,
-            types=(_type_text(self.types.get(name)),),
-            scope=self.within,
-            site=self._fresh_site(),
-            bytes=self._bytes(name),
-        )
+    def _add_leaf(self, name: str, **known: Any) -> Vertex:
+        fields = {
+            "site": self._fresh_site(),
+            "types": (_type_text(self.types.get(name)),),
+            **known,
+            **(self.facts.of_leaf(name) if self.facts else {}),
+        }
+        vertex = Vertex(op=fields["kind"].capitalize(), name=name, scope=self.within, **fields)
+        return self._define(vertex, [name])
 
     def _define(self, vertex: Vertex, names: list[str]) -> Vertex:
         index = self.scene.add(vertex)
@@ -125,30 +139,52 @@ class _Reader:
 
     def _operand(self, name: str) -> Operand:
         if name not in self.values:
-            vertex = self._define(self._leaf(Kind.INPUT, name), [name])
+            vertex = self._add_leaf(name, kind=Kind.INPUT)
             vertex.attributes = (("problem", "nothing in the file defines this value"),)
         return self.values[name]
 
     def _fresh_site(self) -> int:
-        return -1 - len(self.scene.vertices)  # the sites that a file records are not negative
+        return -2 - len(self.scene.vertices)  # below any that a file or a graph has
 
-    def _bytes(self, name: str) -> int:
-        """With every named size taken as 1."""
-        tensor = self.types.get(name, TypeProto()).tensor_type
-        if not tensor.HasField("shape") or tensor.elem_type not in helper.get_all_tensor_dtypes():
-            return 0
-        self.scene.assumed |= {d.dim_param: 1 for d in tensor.shape.dim if d.dim_param}
-        sizes = [dim.dim_value if dim.HasField("dim_value") else 1 for dim in tensor.shape.dim]
-        return math.prod(sizes) * int(helper.tensor_dtype_to_np_dtype(tensor.elem_type).itemsize)
+
+def _recorded_origin(node: NodeProto) -> Mapping[str, Any]:
+    """What gradir has written into a file of its own."""
+    notes = {entry.key: entry.value for entry in node.metadata_props}
+    site, role = notes.get(conventions.SITE_KEY, ""), notes.get(conventions.ROLE_KEY, "")
+    if not site.isdecimal():
+        return {}
+    recorded = {
+        "site": int(site) + _RECORDED_SITES,
+        "role": Role(role) if role in list(Role) else Role.FORWARD,
+        "source": notes.get(conventions.SOURCE_KEY, ""),
+        "region": notes.get(conventions.REGION_KEY, ""),
+        "call": notes.get(conventions.CALL_KEY, ""),
+        "layer": notes.get(conventions.LAYER_KEY, ""),
+    }
+    return {key: value for key, value in recorded.items() if value}
+
+
+def _tensor_checksum(tensor: TensorProto, folder: Path) -> int:
+    try:
+        return checksum(read_bytes(tensor, folder))
+    except FileError:  # its data are missing or damaged
+        return zlib.crc32(tensor.SerializeToString())
+
+
+def _attribute_checksum(node: NodeProto, folder: Path) -> int:
+    """The text of a long list or a float leaves things out. Subgraphs are compared node by node."""
+    total = 0
+    for attribute in node.attribute:
+        if attribute.HasField("t"):
+            total ^= _tensor_checksum(attribute.t, folder)
+        elif not attribute.HasField("g") and not attribute.graphs:
+            total ^= zlib.crc32(attribute.SerializeToString())
+    return total
 
 
 def describe_attributes(node: NodeProto) -> tuple[tuple[str, str], ...]:
     domain = [("domain", node.domain)] if node.domain else []
     return (*domain, *[(each.name, _attribute_text(each)) for each in node.attribute])
-
-
-def _folder(name: str) -> str:
-    return name.rpartition("/")[0]
 
 
 def _element_text(code: int) -> str:

@@ -2,177 +2,133 @@
 
 from __future__ import annotations
 
-import bisect
-import itertools
-from collections import Counter, defaultdict
-from collections.abc import Sequence
-
-import networkx as nx
+from collections import Counter
 
 from gradir.ir import Role
-from gradir.tools.viewer.blocks import Block, Item, vertices_of
-from gradir.tools.viewer.placement import (
-    FEW_TERMINALS,
-    UPDATE_LABEL,
-    Grouping,
-    Level,
-    place_vertices,
-)
+from gradir.tools.viewer.blocks import Block, Grouping, Item, is_block, vertices_of
+from gradir.tools.viewer.gathering import Gatherer
+from gradir.tools.viewer.parts import split
+from gradir.tools.viewer.placement import Scope, place_vertices
 from gradir.tools.viewer.scene import Kind, Scene
 
-_MOST_CHILDREN = 48
-_MOST_PARTS = 10
-_SMALLEST_PART = 20
 _CROWD = 12
-_SMALLEST_GATHERING = 3
+_MOST_UNITS = 26
+"""As many as one screen shows. A node and its gradient are one unit."""
+_MOST_CHILDREN = 48
+_WRAPPER_SHARE = 2 / 3
 
 
 def build_blocks(scene: Scene) -> Block:
     """Constants are left out: they are shown as part of the nodes that read them."""
-    root = Block(Grouping.SCOPE, "")
-    known: dict[tuple[Level, ...], Block] = {(): root}
-    for index, path in enumerate(place_vertices(scene)):
-        if scene.vertices[index].kind is Kind.CONSTANT:
-            continue
-        for depth in range(0 if path in known else len(path)):
-            if path[: depth + 1] not in known:
-                block = known[path[: depth + 1]] = Block(*path[depth])
-                known[path[:depth]].children.append(block)
-        known[path].children.append(index)
+    root, gatherer = _scope_tree(scene), Gatherer(scene)
     for block in reversed(list(root.blocks())):
-        block.children = [_unwrap(child) for child in block.children]
-    for block in list(root.blocks()):
+        block.children = [_join_scopes(child) for child in block.children]
+    _dissolve_wrappers(root, scene)
+    scopes = [block for block in root.blocks() if block.grouping is Grouping.SCOPE]
+    for block in scopes:
         if block is root or len(block.children) > _CROWD:
-            _gather_loose_nodes(block, scene)
-    positions = _positions(scene)
+            gatherer.gather_calls(block)
+            if len(block.children) > _CROWD:
+                gatherer.gather_layers(block)
+            gatherer.gather_loose_nodes(block)
     for block in root.blocks():  # this visits the new parts too
+        if len(block.children) > _MOST_UNITS and block.grouping is not Grouping.SITE:
+            split(block, scene)
+    for block in reversed(list(root.blocks())):
+        if block.grouping is not Grouping.SITE:
+            _release_sites(block, scene)
+    for block in root.blocks():
         if len(block.children) > _MOST_CHILDREN:
-            _split(block, scene, positions)
+            split(block, scene)
+    for block in reversed(list(root.blocks())):
+        block.children = [_unwrap(child, is_on_top=block is root) for child in block.children]
+    _assign_keys(root)
     return root
 
 
-def _unwrap(item: Item) -> Item:
-    """A block around a single thing would only cost a click."""
-    if isinstance(item, int) or len(item.children) > 1 or item.grouping is Grouping.REGION:
+def _scope_tree(scene: Scene) -> Block:
+    root = Block(Grouping.SCOPE, "", key="/")
+    scopes: dict[Scope, Block] = {(): root}
+    sites: dict[tuple[Scope, int], Block] = {}
+    for index, (scope, site) in enumerate(place_vertices(scene)):
+        if scene.vertices[index].kind is Kind.CONSTANT:
+            continue
+        for depth in range(0 if scope in scopes else len(scope)):
+            if (path := scope[: depth + 1]) not in scopes:
+                scopes[path] = Block(Grouping.SCOPE, path[-1], key="/" + "/".join(path))
+                scopes[path[:-1]].children.append(scopes[path])
+        if site is None or (scene.vertices[index].kind is Kind.INPUT and not scope):
+            scopes[scope].children.append(index)
+            continue
+        if (scope, site) not in sites:
+            sites[scope, site] = Block(Grouping.SITE, "")
+            scopes[scope].children.append(sites[scope, site])
+        sites[scope, site].children.append(index)
+    return root
+
+
+def _release_sites(block: Block, scene: Scene) -> None:
+    """Their nodes become the block's own, with the updates in one block of theirs."""
+    children: list[Item] = []
+    updates = Block(Grouping.UPDATE, "update")
+    for child in block.children:
+        for item in vertices_of(child) if is_block(child, Grouping.SITE) else [child]:
+            is_update = isinstance(item, int) and scene.vertices[item].role is Role.UPDATE
+            (updates.children if is_update else children).append(item)
+    block.children = [*children, updates] if updates.children else children
+
+
+def _join_scopes(item: Item) -> Item:
+    """A scope that holds only another would cost a click and say nothing."""
+    match item:
+        case Block(Grouping.SCOPE, outer, [Block(Grouping.SCOPE) as inner]):
+            inner.label = f"{outer}/{inner.label}"
+            return inner
+    return item
+
+
+def _unwrap(item: Item, *, is_on_top: bool) -> Item:
+    """So would any block around one thing. But the overview names each of the user's layers."""
+    if isinstance(item, int) or len(item.children) > 1:
         return item
-    (only,) = item.children
-    if isinstance(only, Block) and only.grouping is Grouping.UPDATE:
-        only.label = item.label
-    elif isinstance(only, Block):
-        only.label = f"{item.label}{'/' if only.grouping is Grouping.SCOPE else ': '}{only.label}"
-    return only
+    if isinstance(only := item.children[0], Block):
+        item.children = only.children
+        return item
+    return item if is_on_top and item.grouping is Grouping.SCOPE else only
 
 
-def _gather_loose_nodes(block: Block, scene: Scene) -> None:
-    """Among blocks, the unscoped nodes of an activation or a loss would fill the picture."""
-    vertices = scene.vertices
-    loose = {c for c in block.children if isinstance(c, int) and vertices[c].kind is Kind.OP}
-    layers = [c for c in block.children if isinstance(c, Block) and c.grouping != Grouping.UPDATE]
-    if not layers or 2 * len(loose) > len(block.vertices()):
-        return
-    owners = {index: child for child in block.children for index in vertices_of(child)}
-    forward: nx.DiGraph[Item] = nx.DiGraph()
-    forward.add_nodes_from(block.children)
-    related: nx.Graph[int] = nx.empty_graph(sorted(loose))
-    first_of_site: dict[int, int] = {}
-    for index, owner in owners.items():
-        if index in loose:
-            related.add_edge(index, first_of_site.setdefault(vertices[index].site, index))
-        for reader in scene.readers[index]:
-            if index in loose and reader in loose:
-                related.add_edge(index, reader)
-            if vertices[reader].role is Role.FORWARD and owners.get(reader, owner) != owner:
-                forward.add_edge(owner, owners[reader])
-    for members in nx.connected_components(related):
-        outside = nx.node_boundary(forward, members)
-        returns = any(nx.descendants(forward, item) & members for item in outside)
-        if len(members) >= _SMALLEST_GATHERING and not returns:
-            others = [child for child in block.children if child not in members]
-            label = _gathering_label(scene, sorted(members))
-            block.children = [*others, Block(Grouping.PART, label, [*sorted(members)])]
+def _dissolve_wrappers(root: Block, scene: Scene) -> None:
+    """A scope that has nearly all of a model's layers says nothing, so they take its place."""
+    has_layers = any(vertex.layer for vertex in scene.vertices)
+
+    def weight(block: Block) -> int:
+        members = (scene.vertices[index] for index in block.vertices())
+        return len({v.site for v in members if (v.layer if has_layers else v.is_forward_op)})
+
+    least = max(_WRAPPER_SHARE * weight(root), 1)
+    while wrapper := next((each for each in _scopes_in(root) if weight(each) > least), None):
+        inner = _scopes_in(wrapper)
+        if len(inner) < 2 and len(wrapper.children) <= _CROWD:
+            return
+        for scope in inner:
+            scope.label = f"{wrapper.label}/{scope.label}"
+        place = root.children.index(wrapper)
+        root.children[place : place + 1] = wrapper.children
 
 
-def _gathering_label(scene: Scene, members: Sequence[int]) -> str:
-    """After the output that the nodes give, the input that they read, or else their ops."""
-    own = [scene.vertices[index] for index in members]
-    given = [scene.vertices[reader] for index in members for reader in scene.readers[index]]
-    read = [scene.vertices[index] for vertex in own for index, _ in vertex.operands]
-    labels = [f"{v.name} ops" for v in given if v.kind is Kind.OUTPUT]
-    labels += [f"{v.name} ops" for v in read if v.kind is Kind.INPUT]
-    forward = [vertex for vertex in own if vertex.role is Role.FORWARD] or own
-    ops = list(dict.fromkeys(vertex.op for vertex in sorted(forward, key=lambda v: -v.flops)))
-    return labels[0] if labels else ", ".join(ops[:2]) + ", …" * (len(ops) > 2)
+def _scopes_in(block: Block) -> list[Block]:
+    return [c for c in block.children if isinstance(c, Block) and c.grouping is Grouping.SCOPE]
 
 
-def _positions(scene: Scene) -> list[int]:
-    """Where each vertex belongs along the forward pass."""
-    by_site: dict[int, int] = {}
-    for index, vertex in enumerate(scene.vertices):
-        if vertex.kind is Kind.OP and vertex.role is Role.FORWARD:
-            by_site.setdefault(vertex.site, index)
-    for vertex, readers in zip(scene.vertices, scene.readers, strict=True):
-        if not vertex.operands and readers:
-            first = min(by_site.get(scene.vertices[index].site, index) for index in readers)
-            by_site.setdefault(vertex.site, first)
-    positions: list[int] = []
-    for vertex in scene.vertices:
-        positions.append(by_site.get(vertex.site, positions[-1] if positions else 0))
-    return positions
-
-
-def _split(block: Block, scene: Scene, positions: Sequence[int]) -> None:
-    """Divide a long run of children into parts. Each update goes with its parameter's part."""
-    terminals = [
-        child
-        for child in block.children
-        if isinstance(child, int) and scene.vertices[child].kind in (Kind.INPUT, Kind.OUTPUT)
-    ]
-    kept = terminals if len(terminals) <= FEW_TERMINALS and not block.label else []
-    updates = [c for c in block.children if isinstance(c, Block) and c.label == UPDATE_LABEL]
-    updates = [update for update in updates if update.grouping is Grouping.UPDATE]
-    starts = {child: min(positions[i] for i in vertices_of(child)) for child in block.children}
-    run = sorted((c for c in block.children if c not in [*kept, *updates]), key=starts.__getitem__)
-    cuts = _cuts(scene, run, [starts[child] for child in run])
-    pieces = [run[start:end] for start, end in itertools.pairwise([0, *cuts, len(run)])]
-
-    prefix = f"{block.label}." if block.label.startswith("part ") else "part "
-    parts = [
-        Block(Grouping.PART, _span_label(piece) or f"{prefix}{number}", piece)
-        for number, piece in enumerate(pieces, 1)
-    ]
-    borders = [starts[run[cut]] for cut in cuts]
-    shares: dict[Block, list[Item]] = defaultdict(list)
-    for index in (index for update in updates for index in update.vertices()):
-        shares[parts[bisect.bisect(borders, positions[index])]].append(index)
-    for part, members in shares.items():
-        part.children.append(Block(Grouping.UPDATE, UPDATE_LABEL, members))
-    block.children = [*kept, *parts]
-
-
-def _cuts(scene: Scene, run: Sequence[Item], starts: Sequence[int]) -> list[int]:
-    """Where the fewest tensors cross, and not between a node and its gradient."""
-    crossings = _crossings(scene, [vertices_of(child) for child in run])
-    size = max(_SMALLEST_PART, -(-len(run) // _MOST_PARTS))
-    cuts = [0]
-    while len(run) - cuts[-1] > size * 3 // 2:
-        ideal = cuts[-1] + size
-        window = range(ideal - size // 2, min(ideal + size // 2, len(run) - size // 2) + 1)
-        costs = [(starts[c - 1] == starts[c], crossings[c], abs(c - ideal), c) for c in window]
-        cuts.append(min(costs)[-1])
-    return cuts[1:]
-
-
-def _crossings(scene: Scene, run: Sequence[Sequence[int]]) -> list[int]:
-    """For each place in the run, how many tensors are made on one side and read on the other."""
-    place = {index: number for number, members in enumerate(run) for index in members}
-    steps: Counter[int] = Counter()
-    for index, number in place.items():
-        touched = [number, *(place[reader] for reader in scene.readers[index] if reader in place)]
-        steps[min(touched) + 1] += 1
-        steps[max(touched) + 1] -= 1
-    return list(itertools.accumulate(steps[cut] for cut in range(len(run) + 1)))
-
-
-def _span_label(piece: Sequence[Item]) -> str:
-    labels = [c.label for c in piece if isinstance(c, Block) and c.grouping is Grouping.SCOPE]
-    return f"{labels[0]} … {labels[-1]}" if len(labels) > max(1, len(piece) // 4) else ""
+def _assign_keys(root: Block) -> None:
+    """A scope has its path. Any other block goes by its label, within the scope around it."""
+    namesakes: Counter[str] = Counter()
+    scopes = {root: root.key}
+    for block in root.blocks():
+        for child in block.children:
+            if isinstance(child, Block):
+                scopes[child] = child.key or scopes[block]
+                if not child.key:
+                    within = block.key if child.grouping is Grouping.UPDATE else scopes[block]
+                    namesakes[key := f"{within} {child.grouping} {child.label}"] += 1
+                    child.key = f"{key} {namesakes[key]}"

@@ -62,7 +62,7 @@ def lay_out(boxes: tuple[Box, ...], wires: tuple[Wire, ...]) -> dict[str, Any]:
 
 
 def _dot_lines(boxes: tuple[Box, ...], wires: tuple[Wire, ...]) -> Iterator[str]:
-    yield "digraph { nodesep=0.25; ranksep=0.32; nslimit=20"
+    yield "digraph { nodesep=0.25; ranksep=0.22; nslimit=20"
     yield 'node [shape=box, fixedsize=true, label=""]; edge [dir=none]'
     for number, box in enumerate(boxes):
         width, height = box.width / _POINTS_PER_INCH, box.height / _POINTS_PER_INCH

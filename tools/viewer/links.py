@@ -13,7 +13,8 @@ from gradir.ir import Role
 from gradir.tools.viewer.blocks import Block, Item
 from gradir.tools.viewer.scene import Change, Kind, Operand, Scene
 
-_MOST_READING_BLOCKS = 12
+_LARGEST_FAN = 3
+_MOST_READING_BLOCKS = 64
 _MOST_UPDATED_BLOCKS = 2
 
 
@@ -53,6 +54,8 @@ class Arrow:
     tensors: dict[Operand, str] = field(default_factory=dict)
     reader_roles: set[Role] = field(default_factory=set)
     is_removed: bool = True
+    more_targets: int = 0
+    """How many later blocks read the same, with no arrows of their own."""
 
     @property
     def is_whole(self) -> bool:
@@ -65,6 +68,8 @@ class Arrow:
 
     @property
     def label(self) -> str:
+        if self.more_targets:
+            return f"also to {self.more_targets} later blocks"
         first, *others = self.tensors.values()
         return f"{first} +{len(others)}" if others else first
 
@@ -91,7 +96,7 @@ def find_arrows(scene: Scene, root: Block) -> dict[Block, list[Arrow]]:
             assert isinstance(block, Block)
             known, ends = arrows[block], (link, tail, head)
             arrow = known.get(ends) or known.setdefault(ends, Arrow(*ends))
-            arrow.tensors[operand] = producer.types[operand.result]
+            arrow.tensors[operand] = scene.type_of(operand)
             arrow.reader_roles.add(consumer.role)
             arrow.is_removed &= Change.REMOVED in (producer.change, consumer.change)
     for (source, target, role), link in links.items():
@@ -99,7 +104,23 @@ def find_arrows(scene: Scene, root: Block) -> dict[Block, list[Arrow]]:
     for block, found in arrows.items():
         if any(isinstance(child, Block) for child in block.children):
             _break_cycles([a.link for a in found.values() if a.is_whole])
-    return {block: list(found.values()) for block, found in arrows.items()}
+    return {block: _without_fans(list(found.values())) for block, found in arrows.items()}
+
+
+def _without_fans(arrows: list[Arrow]) -> list[Arrow]:
+    """Of a value that many layers read in turn, such as a mask, only the first arrow is drawn."""
+    forward = [a for a in arrows if a.is_whole and a.link.role is Role.FORWARD and not a.is_saved]
+    fans: dict[frozenset[Operand], list[Arrow]] = defaultdict(list)
+    for arrow in forward:
+        if isinstance(arrow.head, Block):
+            fans[frozenset(arrow.tensors)].append(arrow)
+    dropped: list[Arrow] = []
+    for first, *others in (fan for fan in fans.values() if len(fan) > _LARGEST_FAN):
+        later = nx.descendants(nx.DiGraph([(a.tail, a.head) for a in forward]), first.head)
+        if all(arrow.head in later for arrow in others):
+            first.more_targets = len(others)
+            dropped += others
+    return [arrow for arrow in arrows if arrow not in dropped]
 
 
 def _break_cycles(links: list[Link]) -> None:

@@ -1,57 +1,50 @@
-"""Runs a graph on the user's inputs: time, live memory and values for each node."""
+"""Runs a graph on the user's inputs, and describes the values of each tensor."""
 
 from __future__ import annotations
 
-import itertools
+import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from gradir.ir import Array, Constant, Graph, Node, Target
-from gradir.ir.binding import bind
-from gradir.passes.attribution import kernel_title, unfuse, work_shares
-from gradir.passes.footprint import live_bytes
-from gradir.passes.fusion.nests import Fused
-from gradir.runtime import Session
+from gradir.ir import Array, Graph, Role, Target, Tensor, Trait
 from gradir.runtime.probing import probe
-from gradir.runtime.profiling import Profile, profile
 
-_TIMED_RUNS = 5
 _BINS = 24
 _SAMPLE_SIZE = 20_000
 
 
-class Measurements(NamedTuple):
-    profile: Profile
-    graph: Graph
-    """The graph that ran, with its fused kernels opened, so that each node is in its own layer."""
-    by_node: dict[Node, dict[str, Any]]
+def summarize_values(
+    graph: Graph, feeds: Mapping[str, Array], target: Target
+) -> dict[Tensor, dict[str, Any]]:
+    """A tensor in which an infinity arises from finite numbers is marked as an overflow."""
+    summaries: dict[Tensor, dict[str, Any]] = {}
+    infinite: dict[Tensor, Array] = {}
+    for tensor, array in probe(graph, feeds, target):
+        summary = summaries[tensor] = summarize(array)
+        if summary.get("inf"):
+            infinite[tensor] = np.isinf(array)
+            # An imported node may be several, of which only the last is shown.
+            pieces = [x for x in tensor.inputs if x.origin.site == tensor.origin.site]
+            pieces = [x for x in pieces if x.origin.role is Role.FORWARD is tensor.origin.role]
+            if _overflows(tensor, infinite) or any("overflow" in summaries[x] for x in pieces):
+                summary["overflow"] = True
+    return summaries
 
 
-def measure(session: Session, feeds: Mapping[str, ArrayLike]) -> Measurements:
-    """A fused kernel never stores its inner values, so they come from a run of standard ops."""
-    timing = profile(session, feeds, runs=_TIMED_RUNS)
-    graph, copies = unfuse(timing.graph)
-    by_node: dict[Node, dict[str, Any]] = {
-        node: {"seconds": 0, "live": 0, "values": []} for node in graph.nodes
-    }
-    seconds, numbers = timing.seconds, itertools.count(1)
-    for node, live in zip(timing.graph.nodes, live_bytes(timing.graph), strict=True):
-        number = next(numbers) if isinstance(node.op, Fused) else None
-        for inner, share in work_shares(node).items():
-            facts = by_node[copies[inner]]
-            facts["seconds"] += share * seconds.get(node, 0)
-            facts["live"] = facts["live"] or (live if inner.inputs else 0)
-            if number:
-                kernel = {"title": kernel_title(node), "seconds": seconds.get(node, 0)}
-                facts.setdefault("kernels", {})[number] = kernel
-    arrays, _ = bind(graph.inputs, feeds)
-    for tensor, array in probe(graph, arrays, Target.parse(session.device)):
-        if not isinstance(tensor.op, Constant):
-            by_node[tensor.node]["values"].append(summarize(array))
-    return Measurements(timing, graph, by_node)
+def _overflows(y: Tensor, infinite: Mapping[Tensor, Array]) -> bool:
+    """Whether it has an infinity that it was not given, as it is by a mask of -inf."""
+    numbers = [value for value in y.op.attributes().values() if isinstance(value, float)]
+    if not y.inputs or any(map(math.isinf, numbers)) or y.op.traits & Trait.MOVES_DATA:
+        return False
+    given = [infinite[x] for x in y.inputs if x in infinite]
+    if not given or Trait.ELEMENTWISE not in y.op.traits:
+        return not given
+    fresh = infinite[y]
+    for mask in given:
+        fresh = fresh & ~mask
+    return bool(fresh.any())
 
 
 def summarize(array: Array) -> dict[str, Any]:

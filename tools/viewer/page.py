@@ -17,10 +17,11 @@ from typing import Any
 
 from gradir.tools.viewer.captions import printable
 from gradir.tools.viewer.drawing import draw
+from gradir.tools.viewer.plans import GeneratedKernel
 from gradir.tools.viewer.scene import Kind, Scene
 
 _LARGEST_PLAIN_DATA = 200_000
-_STYLE_SHEETS = ("page.css", "panel.css", "picture.css")
+_STYLE_SHEETS = ("page.css", "panel.css", "picture.css", "narrow.css")
 _IMPORT = re.compile(r'^import \{[^}]*\} from "\./([\w-]+\.js)";\n', re.MULTILINE)
 
 
@@ -31,6 +32,9 @@ class Step:
     name: str
     scene: Scene | None
     notes: Sequence[str] = ()
+    remarks: Sequence[str] = ()
+    """Notes that matter even to someone who does not open the page."""
+    kernels: Sequence[GeneratedKernel] = ()
 
     @property
     def changes(self) -> dict[str, int]:
@@ -41,10 +45,26 @@ class Step:
 def render_page(title: str, steps: Sequence[Step], start: int) -> str:
     """Each step's drawing is an element of its own, which is parsed when it is first shown."""
     tabs = [
-        {"name": s.name, "notes": s.notes, "changes": s.changes, "drawn": s.scene is not None}
-        for s in steps
+        {
+            "name": step.name,
+            "notes": [*step.remarks, *step.notes],
+            "changes": step.changes,
+            "drawn": step.scene is not None,
+        }
+        for step in steps
     ]
-    data = [_data_element("contents", {"title": title, "steps": tabs, "start": start})]
+    kernels = [kernel for step in steps for kernel in step.kernels]
+    sources = {text: place for place, text in enumerate(dict.fromkeys(k.source for k in kernels))}
+    listed = [kernel._asdict() | {"source": sources[kernel.source]} for kernel in kernels]
+    verdict = "".join(step.scene.verdict for step in steps if step.scene)
+    contents = {
+        "title": title,
+        "steps": tabs,
+        "start": start,
+        "kernels": listed,
+        "verdict": verdict,
+    }
+    data = [_data_element("contents", contents), _data_element("sources", list(sources))]
     data += [_data_element(f"step-{i}", draw(s.scene)) for i, s in enumerate(steps) if s.scene]
     script = _bundle("main.js", set())
     return Template(_asset("page.html")).substitute(

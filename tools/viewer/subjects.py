@@ -3,14 +3,23 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
 
 from gradir.files import PathLike
-from gradir.ir import Graph, GraphError
-from gradir.ir.errors import GradirError
+from gradir.ir import Graph, GraphError, OptionError, Tensor
+from gradir.ir.errors import FeedError, GradirError, suggest
+from gradir.ir.options import require_count
+from gradir.onnx import conventions
 from gradir.onnx.loading import ModelFile
+from gradir.onnx.reading import read_model
+from gradir.passes.pipeline import fix_sizes
+from gradir.tools.commands.sizes import example_sizes
 from gradir.tools.viewer.from_graph import scene_of_graph
 from gradir.tools.viewer.from_onnx import scene_of_model
+from gradir.tools.viewer.onnx_facts import Facts, ImportedFacts, InferredFacts, assumed_sizes
 from gradir.tools.viewer.scene import Scene
 
 
@@ -18,24 +27,80 @@ from gradir.tools.viewer.scene import Scene
 class Subject:
     name: str
     graph: Graph | None
-    """None for a file that is shown as it stands."""
+    """None for a file that cannot be imported."""
     file: ModelFile | None = None
+    tensors: Mapping[str, Tensor] = field(default_factory=dict)
+    """What each of the file's values was imported as."""
     problem: str = ""
     """Why the file could not be imported."""
+    is_raw: bool = False
+    """Whether the user has asked for the file's own nodes, and nothing else."""
+    given: Mapping[str, int] = field(default_factory=dict)
+    """The named sizes that the user has fixed."""
+
+    def with_sizes(self, given: Mapping[str, int] | None) -> Subject:
+        if self.graph is None and self.file is not None:
+            known = assumed_sizes(self.file.model)
+            for name, size in (given or {}).items():
+                if name not in known:
+                    hint = suggest(name, known)
+                    raise OptionError(f"no input has a size named {name!r}", hint=hint)
+                require_count(f"size {name!r}", size)
+        return replace(self, given=given) if given else self
+
+    @cached_property
+    def sized(self) -> Graph:
+        """The graph with the given sizes."""
+        assert self.graph is not None
+        return fix_sizes(self.graph, self.given)
+
+    @property
+    def sizes(self) -> Mapping[str, int] | None:
+        """All named sizes, as `gradir inspect` assumes them; None if those do not fit the graph."""
+        return None if isinstance(self._assumption, FeedError) else self._assumption
+
+    @cached_property
+    def _assumption(self) -> Mapping[str, int] | FeedError:
+        graph = self.sized
+        try:
+            return {**self.given, **example_sizes(graph, {}, batch=1)}
+        except FeedError as error:
+            return error
+
+    @property
+    def shows_file(self) -> bool:
+        """Whether the file's own nodes are what its author wrote. gradir's spell out a graph."""
+        if self.file is None:
+            return False
+        is_own = any(each.key == conventions.FORMAT_KEY for each in self.file.model.metadata_props)
+        return self.is_raw or self.graph is None or not is_own
 
     def scene(self) -> Scene:
-        if self.graph is not None:
-            return scene_of_graph(self.graph)
+        return self.file_scene() if self.shows_file else scene_of_graph(self.sized, self.sizes)
+
+    def file_scene(self, summaries: Mapping[str, dict[str, Any]] | None = None) -> Scene:
         assert self.file is not None
-        return scene_of_model(self.file.model)
+        model = read_model(self.file.path)  # the loader's own copy has been prepared for import
+        facts: Facts = (
+            InferredFacts(model, self.given)
+            if self.graph is None
+            else ImportedFacts(self.tensors, self.given, self.sizes, summaries)
+        )
+        return scene_of_model(model, self.file.path.parent, facts)
 
     @property
     def notes(self) -> list[str]:
-        note = f"{self.name} is drawn as it stands, since it cannot be imported: {self.problem}"
-        return [note] if self.problem else []
+        if self.graph is None:
+            return [
+                f"{self.name} is drawn as it stands, since it cannot be imported: {self.problem}",
+                "Only its convolutions and matrix products have FLOPs, where shapes are known.",
+            ]
+        if isinstance(error := self._assumption, FeedError):
+            return [f"{self.name} has no FLOPs or bytes: {error.cause}; {error.hint}"]
+        return []
 
     def require_graph(self, purpose: str) -> Graph:
-        if self.graph is None:
+        if self.graph is None or self.is_raw:
             cause = self.problem or "it is shown raw"
             raise GraphError(f"cannot {purpose} {self.name}: {cause}")
         return self.graph
@@ -52,10 +117,11 @@ def open_subject(model: Graph | PathLike, name: str = "graph", *, raw: bool) -> 
         )
     file = ModelFile(model)  # one that is not a model at all is an error
     path = file.path
+    tensors: dict[str, Tensor] = {}
     try:
-        return Subject(path.name, None if raw else file.load(), file)
+        return Subject(path.name, file.load(tensors=tensors), file, tensors, is_raw=raw)
     except GradirError as error:
         problem = error.cause.removeprefix(f"cannot load {path}: ")
         if path.parent.name:
             problem = problem.replace(f"{path.parent}{os.sep}", "")
-        return Subject(path.name, None, file, problem)
+        return Subject(path.name, None, file, problem=problem, is_raw=raw)

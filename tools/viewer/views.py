@@ -5,7 +5,8 @@ from __future__ import annotations
 import gc
 import html
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -16,9 +17,8 @@ from numpy.typing import ArrayLike
 
 from gradir import api
 from gradir.files import PathLike, write_atomically
-from gradir.ir import Graph, OptionError
+from gradir.ir import Graph, OptionError, ShapeError
 from gradir.ir.errors import FileError
-from gradir.passes.pipeline import fix_sizes
 from gradir.tools.viewer import story
 from gradir.tools.viewer.dot import render_dot, render_svg
 from gradir.tools.viewer.layout import require_graphviz
@@ -28,8 +28,9 @@ from gradir.tools.viewer.subjects import Subject, open_subject
 _PICTURES = {".svg": render_svg, ".dot": render_dot, ".gv": render_dot}
 _PAGES = (".html", ".htm")
 _MOST_NODES_WITH_PASSES = 5000
+_PASS_OPTIONS = {"tune": False} | dict.fromkeys(["device", "atrous", "forms", "kernels"], "auto")
 _PASSES_LEFT_OUT = (
-    "To step through the passes of so large a graph, ask with --passes or passes=True."
+    "For the passes and the plan of so large a graph, ask with --passes or passes=True."
 )
 
 
@@ -52,6 +53,12 @@ class View:
         render = _picture_renderer(path)
         text = render(self._title, scene) if render else self.html
         write_atomically({path: text.encode()})
+
+    @property
+    def _remarks(self) -> Sequence[str]:
+        """What a command says beside writing the view."""
+        verdicts = [step.scene.verdict for step in self._steps if step.scene]
+        return [*(note for step in self._steps for note in step.remarks), *filter(None, verdicts)]
 
     def _repr_html_(self) -> str:
         return (
@@ -87,11 +94,12 @@ def view(
 ) -> View:
     """Draw a graph or an ONNX file, and write it to `path` (.html, .svg or .dot) if given.
 
-    The page steps through the passes of `gr.optimize(model, **options)` if `passes` is true,
-    which by default it is unless the graph is very large.
+    The page opens on the model as it was written. If `passes` is true, which by default it is
+    unless the graph is very large, tabs follow for the passes of `gr.optimize(model, **options)`
+    and for the plan.
     With `diff`, it shows the changes from `model` to that graph or file instead. With `inputs`, the
-    graph is run, and the page has each node's time, live memory and values. `raw` shows a file's
-    own ONNX nodes, without importing it.
+    graph is run, and the page has each node's time, live memory and values. `raw` shows only a
+    file's own ONNX nodes.
     """
     name = Path(path).stem if path else "graph"
     subject = open_subject(model, name if diff is None else "before", raw=raw)
@@ -119,44 +127,65 @@ def view_subjects(
     if passes:
         subject.require_graph("optimise")
     # Not every kind of view uses the options, and a misspelt one must not pass unnoticed.
-    inspect.signature(api.optimize if inputs is None else api.compile).bind(subject, **options)
+    unchecked = {name: value for name, value in options.items() if name != "kernels"}
+    inspect.signature(api.optimize if inputs is None else api.compile).bind(subject, **unchecked)
     if render is not render_dot:
         require_graphviz()  # before the work
-    sizes, notes = options.get("sizes"), subject.notes
-    if passes is None:
-        passes = subject.graph is not None and len(subject.graph.nodes) <= _MOST_NODES_WITH_PASSES
-        notes += [_PASSES_LEFT_OUT] if subject.graph and not passes else []
+    subject = subject.with_sizes(options.get("sizes"))
     if other:
-        result = _comparison(subject, other, sizes)
-    elif inputs is not None:
-        steps = story.measured_steps(subject, inputs, options, passes=passes)
-        result = View(subject.name, steps, len(steps) - 1)
-    elif passes and subject.graph and not render:
-        result = View(subject.name, story.pipeline_steps(subject.graph, options), 0)
+        _warn_of_idle(options)
+        result = _comparison(subject, other.with_sizes(subject.given))
     else:
-        subject = _sized(subject, sizes)
-        result = View(subject.name, [Step("input", subject.scene(), notes)], 0)
+        result = View(
+            subject.name, _steps(subject, inputs, False if render else passes, options), 0
+        )
     if path:
         result.save(path)
     return result
 
 
-def _comparison(before: Subject, after: Subject, sizes: Mapping[str, int] | None) -> View:
-    if before.file and after.file and None in (before.graph, after.graph):
-        before, after = replace(before, graph=None), replace(after, graph=None)  # like with like
+def _steps(
+    subject: Subject,
+    inputs: Mapping[str, ArrayLike] | None,
+    passes: bool | None,
+    options: Mapping[str, Any],
+) -> list[Step]:
+    """Unless the passes were asked for, the model is shown even if they cannot be."""
+    can_run = subject.graph is not None and not subject.is_raw
+    is_large = subject.graph is not None and len(subject.graph.nodes) > _MOST_NODES_WITH_PASSES
+    wanted = can_run and not is_large if passes is None else passes
+    if inputs is not None:
+        first, *others = story.measured_steps(subject, inputs, options, passes=wanted)
+    elif wanted:
+        try:
+            first, *others = story.pipeline_steps(subject, options)
+        except ShapeError as error:
+            if passes:
+                raise
+            remark = f"The passes are left out, as {error.cause}; try --size NAME=N"
+            return [replace(story.model_step(subject), remarks=[*subject.notes, remark])]
+    else:
+        _warn_of_idle(options)
+        first, others = story.model_step(subject), []
+    if passes is None and can_run and is_large:
+        first = replace(first, notes=[*first.notes, _PASSES_LEFT_OUT])
+    return [first, *others]
+
+
+def _warn_of_idle(options: Mapping[str, Any]) -> None:
+    for name, default in _PASS_OPTIONS.items():
+        if options.get(name, default) != default:
+            cause = "this view shows neither passes nor a run"
+            warnings.warn(f"the option {name!r} has no effect: {cause}", stacklevel=2)
+
+
+def _comparison(before: Subject, after: Subject) -> View:
     if before.name == after.name:
         before, after = (
             replace(before, name=f"{before.name} (before)"),
             replace(after, name=f"{after.name} (after)"),
         )
-    steps = story.comparison_steps(_sized(before, sizes), _sized(after, sizes))
-    return View(f"{before.name} → {after.name}", steps, 1)
-
-
-def _sized(subject: Subject, sizes: Mapping[str, int] | None) -> Subject:
-    if not sizes:
-        return subject
-    return replace(subject, graph=fix_sizes(subject.require_graph("fix the sizes of"), sizes))
+    return View(f"{before.name} → {after.name}", story.comparison_steps(before, after), 1)
 
 
 def _picture_renderer(path: Path) -> Callable[..., str] | None:

@@ -16,6 +16,7 @@ from gradir.onnx import conventions
 from gradir.onnx.importer.structure import describe
 
 _TORCH_SCOPES_KEY = "pkg.torch.onnx.name_scopes"
+_TORCH_NO_SCOPE = "_empty_nn_module_stack_from_metadata_hook"
 _NODE_SOURCE = re.compile(r"""(?:node|the node that gives) ('(?:[^'\\]|\\.)*'|"[^"]*")""")
 
 
@@ -26,13 +27,12 @@ class Origins:
     def of(self, node: NodeProto) -> Origin:
         entries = {entry.key: entry.value for entry in node.metadata_props}
         if conventions.SITE_KEY not in entries:
-            scope = _foreign_scope(node.name, entries)
-            return Origin(scope, describe(node), new_site(), call=node.op_type)
+            return Origin(scope_of(node), describe(node), new_site(), call=node.op_type)
         role = entries.get(conventions.ROLE_KEY, Role.FORWARD)
         if role not in list(Role):
             raise FileError(f"{describe(node)} has the unknown role {role!r}")
         return Origin(
-            scope=entries.get(conventions.SCOPE_KEY, ""),
+            scope=scope_of(node),
             source=entries.get(conventions.SOURCE_KEY, ""),
             site=self._sites[entries[conventions.SITE_KEY]],
             role=Role(role),
@@ -50,8 +50,11 @@ def imported_name(origin: Origin) -> str:
     return ""
 
 
-def _foreign_scope(name: str, entries: dict[str, str]) -> str:
+def scope_of(node: NodeProto) -> str:
+    entries = {entry.key: entry.value for entry in node.metadata_props}
+    if conventions.SITE_KEY in entries:
+        return entries.get(conventions.SCOPE_KEY, "")
     # PyTorch lists the modules around the node, as in ['', 'layer1', 'layer1.0', 'conv2d'].
     if modules := re.findall(r"'([^']*)'", entries.get(_TORCH_SCOPES_KEY, ""))[:-1]:
-        return str(modules[-1]).replace(".", "/")
-    return "/".join(filter(None, name.split("/")[:-1]))
+        return "" if modules[-1] == _TORCH_NO_SCOPE else str(modules[-1]).replace(".", "/")
+    return "/".join(filter(None, node.name.split("/")[:-1]))

@@ -1,9 +1,9 @@
 // Positions for the blocks that are open. Graphviz has laid out each block with its children
 // closed; opening one inserts space around it, which keeps everything else in its place.
 
-import { flatten, reroute } from "./reroute.js";
+import { alongside, flatten, reroute } from "./reroute.js";
 
-const FRAME = { side: 18, top: 40, bottom: 16 };
+const FRAME = { side: 18, top: 34, bottom: 16 };
 const BREATHING_ROOM = 16;
 const CLEARANCE = 2;
 
@@ -36,15 +36,11 @@ export function arrange(block, isOpen) {
   const { move, growth } = makeRoom(opened);
   for (const slot of slots) [slot.x, slot.y] = move([slot.from.x, slot.from.y]);
 
-  const arrows = block.arrows.map((arrow, index) => {
+  const arrows = block.arrows.map((arrow) => {
     const [upper, lower] = arrow.ends.map((end) => slots[end]);
-    const placed = {
-      ...arrow,
-      upper,
-      lower,
-      points: flatten(routes[index]),
-      labelAt: labels[index],
-    };
+    const course = flatten(routes[arrow.route]);
+    const points = arrow.beside ? alongside(course, [upper.from, lower.from]) : course;
+    const placed = { ...arrow, upper, lower, points, labelAt: labels[arrow.route] };
     const hasMoved = opened.length > 0 && placed.points.length > 0;
     return hasMoved ? { ...placed, ...reroute(placed, move, slots) } : placed;
   });

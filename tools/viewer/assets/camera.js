@@ -1,7 +1,8 @@
 // Pan and zoom, by mouse, wheel, touch or command.
 
-const MARGIN = { x: 28, top: 60, bottom: 28 };
-const [SMALLEST_ZOOM, READABLE_ZOOM, LARGEST_FIT, LARGEST_ZOOM] = [0.02, 0.75, 1.25, 4];
+const MARGIN = { x: 14, y: 10 };
+const [SMALLEST_ZOOM, LARGEST_FIT, LARGEST_ZOOM] = [0.02, 1.25, 4];
+export const READABLE_ZOOM = 0.8;
 const DRAG_THRESHOLD = 4;
 
 const clamp = (value, least, most) => Math.max(least, Math.min(value, most));
@@ -12,10 +13,13 @@ export class Camera {
   zoom = 1;
   // Whether the last press moved the picture, and so was not a click.
   dragged = false;
+  // Whether nothing has moved since the picture was fitted.
+  isFitted = true;
   #pointers = new Map();
 
-  constructor(canvas, world) {
-    Object.assign(this, { canvas, world });
+  // `controls` lie over the top of the canvas.
+  constructor(canvas, world, controls) {
+    Object.assign(this, { canvas, world, controls });
     canvas.addEventListener("wheel", (event) => this.#wheel(event), { passive: false });
     canvas.addEventListener("pointerdown", (event) => {
       this.dragged = false;
@@ -28,6 +32,7 @@ export class Camera {
   }
 
   pan(dx, dy) {
+    this.isFitted &&= Math.hypot(dx, dy) < 1;
     this.x += dx;
     this.y += dy;
     this.world.setAttribute("transform", `translate(${this.x} ${this.y}) scale(${this.zoom})`);
@@ -43,37 +48,40 @@ export class Camera {
   fit({ readable = false } = {}) {
     const { x, y, width, height } = this.world.getBBox();
     const box = { x: x + width / 2, y: y + height / 2, width, height };
-    const room = this.#room();
+    const room = this.room();
     this.zoom = clamp(this.#zoomFor(box), readable ? READABLE_ZOOM : SMALLEST_ZOOM, LARGEST_FIT);
     const spare = Math.max(0, room.height - height * this.zoom);
     this.x = this.canvas.clientWidth / 2 - box.x * this.zoom;
-    this.y = MARGIN.top + spare / 2 - y * this.zoom;
+    this.y = room.top + spare / 2 - y * this.zoom;
     this.pan(0, 0);
+    this.isFitted = readable;
   }
 
   // Move as little as it takes to show `box` at a readable size. Of a large one, show the top.
   reveal(box, { centre = false } = {}) {
     const wanted = Math.max(READABLE_ZOOM, Math.min(this.zoom, this.#zoomFor(box)));
     this.zoomBy(wanted / this.zoom, [this.x + box.x * this.zoom, this.y + box.y * this.zoom]);
-    const room = this.#room();
+    const room = this.room();
     const [width, height] = [box.width * this.zoom, box.height * this.zoom];
     const left = this.x + box.x * this.zoom - width / 2 - MARGIN.x;
-    const top = this.y + box.y * this.zoom - height / 2 - MARGIN.top;
+    const top = this.y + box.y * this.zoom - height / 2 - room.top;
     const [spareX, spareY] = [room.width - width, room.height - height];
     const toX = centre || spareX < 0 ? spareX / 2 : clamp(left, 0, spareX);
     const toY = Math.max(0, centre ? spareY / 2 : clamp(top, 0, spareY));
     this.pan(toX - left, toY - top);
   }
 
-  #room() {
+  room() {
+    const top = this.controls.offsetTop + this.controls.offsetHeight + MARGIN.y;
     return {
+      top,
       width: this.canvas.clientWidth - 2 * MARGIN.x,
-      height: this.canvas.clientHeight - MARGIN.top - MARGIN.bottom,
+      height: this.canvas.clientHeight - top - MARGIN.y,
     };
   }
 
   #zoomFor({ width, height }) {
-    const room = this.#room();
+    const room = this.room();
     return Math.min(room.width / (width || 1), room.height / (height || 1));
   }
 

@@ -24,16 +24,15 @@ export function histogram(summary, role) {
   );
 }
 
-export function memoryTimeline(model, selected, choose) {
-  const schedule = model.drawn.filter((node) => node.kind === "op" && node.measured);
-  const peak = model.root.totals.live || 1;
-  const bar = (index) => `M${index} 100v${(-100 * schedule[index].totals.live) / peak}h1V100z`;
+export function memoryTimeline({ schedule }, selected, choose) {
+  const peak = schedule.reduce((most, { live }) => Math.max(most, live), 0);
+  const bar = (index) => `M${index} 100v${(-100 * schedule[index].live) / (peak || 1)}h1V100z`;
   const byRole = Map.groupBy(schedule.keys(), (index) => schedule[index].role);
   const areas = [...byRole].map(([role, indices]) =>
     svg("path", { class: `bars ${role}`, d: indices.map(bar).join("") }),
   );
   const members = new Set(selected?.members);
-  const marks = [...schedule.keys()].filter((index) => members.has(schedule[index]));
+  const marks = [...schedule.keys()].filter((index) => members.has(schedule[index].node));
   const mark = selected?.children ? (index) => `M${index} 100v-8h1V100z` : bar;
   const cursor = svg("path", { class: "cursor", d: marks.map(mark).join("") });
 
@@ -43,16 +42,15 @@ export function memoryTimeline(model, selected, choose) {
     const index = Math.floor(((event.clientX - left) / width) * schedule.length);
     return schedule[Math.max(0, Math.min(index, schedule.length - 1))];
   };
-  const read = (node) => {
-    reading.textContent = `${formatBytes(node.totals.live)} at ${node.title}  ${pathOf(node)}`;
+  const read = ({ node, live }) => {
+    reading.textContent = formatBytes(live) + (node ? ` at ${node.title}  ${pathOf(node)}` : "");
   };
   const attributes = {
     viewBox: `0 0 ${schedule.length} 100`,
     preserveAspectRatio: "none",
-    click: (event) => choose(under(event)),
+    click: (event) => choose(under(event).node),
     pointermove: (event) => read(under(event)),
   };
   const title = html("strong", {}, `Live memory along the schedule: peak ${formatBytes(peak)}`);
-  const chart = schedule.length > 0 && svg("svg", attributes, areas, cursor);
-  return [html("figcaption", {}, title, reading), chart];
+  return [html("figcaption", {}, title, reading), svg("svg", attributes, areas, cursor)];
 }

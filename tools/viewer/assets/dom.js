@@ -11,7 +11,7 @@ function populate(element, attributes, children) {
 }
 
 export function setChildren(element, ...children) {
-  element.replaceChildren(...children.flat(2).filter(Boolean));
+  element.replaceChildren(...children.flat(Infinity).filter(Boolean));
   return element;
 }
 

@@ -1,7 +1,7 @@
 // The keyboard.
 
 import { byId } from "./dom.js";
-import { toggleTheme } from "./toolbar.js";
+import { togglePanel, toggleTheme } from "./toolbar.js";
 
 export const KEY_HELP = [
   ["Double-click", "Open or close a block"],
@@ -13,9 +13,10 @@ export const KEY_HELP = [
   ["G", "Go to the gradient, and back"],
   ["A, D", "Only ancestors, descendants"],
   ["H", "Hide"],
-  ["[ ]", "Previous, next pass"],
+  ["[ ]", "Previous, next tab"],
   ["+ − F", "Zoom in, out, to fit"],
   ["0", "Overview"],
+  ["P", "Close or open this panel"],
   ["T", "Light or dark"],
   ["Esc", "Show all, select nothing"],
 ];
@@ -28,7 +29,7 @@ export function listenToKeys(viewer) {
     const { target, key } = event;
     const isShortcut = event.metaKey || (event.ctrlKey && !event.altKey); // both: AltGr
     const isTaken =
-      target.matches("input, select") || (target.matches("button") && key === "Enter");
+      target.matches("input, select, pre") || (target.matches("button") && key === "Enter");
     const action = !isShortcut && !isTaken && actionFor(viewer, event);
     if (action) {
       event.preventDefault();
@@ -53,6 +54,7 @@ function actionFor(viewer, { key, shiftKey }) {
     "-": () => camera.zoomBy(0.8),
     f: () => camera.fit(),
     0: () => viewer.showOverview(),
+    p: togglePanel,
     t: toggleTheme,
     escape: () => {
       viewer.select(undefined);
@@ -63,7 +65,7 @@ function actionFor(viewer, { key, shiftKey }) {
   const onSelection = selected && {
     enter: () => shown.children && viewer.toggle(shown),
     backspace: () => shown.parent.parent && viewer.toggle(shown.parent),
-    g: () => viewer.goTo(viewer.model.counterpart(selected)),
+    g: () => viewer.goToCounterpart(),
     a: () => viewer.isolate(selected, "producers"),
     d: () => viewer.isolate(selected, "readers"),
     h: () => viewer.hide(selected),
@@ -71,7 +73,8 @@ function actionFor(viewer, { key, shiftKey }) {
   return { ...always, ...onSelection }[key.toLowerCase()];
 }
 
-// Select the nearest box in a direction. An open block counts as its title.
+// Select the nearest box in a direction. An open block counts as its title, and each column
+// goes on where the one before it ends.
 function moveSelection(viewer, dx, dy) {
   const asTarget = (box) =>
     box.item.children && viewer.isOpen(box.item)
@@ -80,8 +83,9 @@ function moveSelection(viewer, dx, dy) {
   const boxes = [...viewer.picture.placed.values()].map(asTarget);
   const from = viewer.selected && asTarget(viewer.picture.boxOf(viewer.selected));
   const cost = (box) => {
-    if (!from) return box.y;
-    const [x, y] = [box.x - from.x, box.y - from.y];
+    if (!from) return box.y - box.shift[1];
+    const unwrap = (axis) => (dy ? from.shift[axis] - box.shift[axis] : 0);
+    const [x, y] = [box.x - from.x + unwrap(0), box.y - from.y + unwrap(1)];
     const ahead = x * dx + y * dy;
     return ahead > 4 ? ahead + (dx ? 4 : 1) * Math.abs(x * dy + y * dx) : Infinity;
   };

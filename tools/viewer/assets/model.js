@@ -1,6 +1,7 @@
 // One step's nodes and blocks, with the questions that the page asks about them.
 
 import { byId } from "./dom.js";
+import { OVERLAYS } from "./overlays.js";
 
 export const ROLES = ["forward", "gradient", "recompute", "update"];
 export const CHANGES = ["added", "removed", "changed"];
@@ -21,8 +22,8 @@ export class Model {
     this.root = this.items[data.root];
     this.nodes = this.items.slice(0, data.root);
     this.blocks = this.items.slice(data.root);
-    this.assumed = data.assumed;
-    this.overview = data.opened.map((id) => this.items[id]);
+    Object.assign(this, { assumed: data.assumed, isPlan: data.isPlan });
+    this.schedule = data.schedule.map(([id, role, live]) => ({ node: this.items[id], role, live }));
     this.items.forEach((item, id) => {
       item.id = id;
     });
@@ -32,7 +33,7 @@ export class Model {
     this.drawn = this.nodes.filter((node) => node.parent);
     this.bySite = Map.groupBy(this.drawn, (node) => node.site);
     this.isComparison = this.drawn.some((node) => node.change);
-    this.isMeasured = this.drawn.some((node) => node.measured);
+    this.overlays = Object.keys(OVERLAYS).filter((name) => OVERLAYS[name].fits(this));
   }
 
   #linkNodes() {
@@ -52,24 +53,16 @@ export class Model {
     }
   }
 
-  // Blocks are listed before their children.
   #linkBlocks(layouts) {
-    this.root.key = "";
     for (const block of this.blocks) {
       block.layout = layouts[block.layout];
       block.children = block.children.map((id) => this.items[id]);
-      const namesakes = new Map();
-      for (const child of block.children) {
-        child.parent = block;
-        if (!child.children) continue;
-        namesakes.set(child.name, (namesakes.get(child.name) ?? 0) + 1);
-        // Unlike the id, the key means the same block in every step.
-        child.key = `${block.key}/${child.name}#${namesakes.get(child.name)}`;
-      }
+      for (const child of block.children) child.parent = block;
       for (const port of block.ports) port.far = this.items[port.far];
     }
   }
 
+  // Blocks are listed before their children.
   #sumBlocks() {
     for (const block of this.blocks.toReversed()) {
       block.members = block.children.flatMap((child) => child.members);
@@ -92,30 +85,55 @@ export class Model {
     return found.filter((node) => node.change !== "removed" || item.change === "removed");
   }
 
-  // Where G leads: from a forward node to its gradient, and from anything else back again.
+  // Where G leads at first: from a forward node to the main node of its gradient, or the other way.
   counterpart(item) {
     const relatives = this.relatives(item);
-    if (item.role !== "forward") return relatives.findLast((node) => node.role === "forward");
-    const gradients = relatives.filter((node) => node.role === "gradient");
-    return gradients[0] ?? gradientOfLeaf(item, relatives) ?? relatives[0];
+    const main = (role) =>
+      best(
+        relatives.filter((node) => node.role === role),
+        (node) => [node.change !== "removed", node.kind === "op", node.flops ?? 0],
+      );
+    if (item.role !== "forward") return main("forward");
+    return main("gradient") ?? gradientOfLeaf(item, relatives) ?? relatives[0];
   }
 
-  // The generated kernels that compute `node`, each with all its nodes.
-  kernelsOf(node) {
-    return Object.entries(node.measured?.kernels ?? {}).map(([number, kernel]) => ({
-      ...kernel,
-      number,
-      nodes: this.drawn.filter((other) => other.measured?.kernels?.[number]),
-    }));
+  // What an item of another step is in this one, or else the block that it was in.
+  sameAs(item) {
+    const keys = [item, ...blocksAround(item).slice(0, -1)].map((each) => each.key);
+    const around = keys.map((key) => key && this.blocks.find((block) => block.key === key));
+    return (item.children ? undefined : this.#sameNode(item)) ?? around.find(Boolean);
   }
 
-  // The first node, in running order, whose results hold a NaN, and likewise an infinity.
-  firstFaults() {
-    const first = (kind) => this.drawn.find((node) => node.totals[kind]);
-    return Object.entries({ NaN: first("nan"), infinity: first("inf") })
-      .filter(([, node]) => node)
-      .sort(([, a], [, b]) => a.id - b.id);
+  #sameNode(item) {
+    const isNamesake = (node) => node.op === item.op && item.name && node.name === item.name;
+    const isKin = (node) => ["kind", "role", "scope"].every((key) => node[key] === item[key]);
+    const kin = item.kind === "op" ? (this.bySite.get(item.site) ?? []).filter(isKin) : [];
+    const isAlike = (node, key) => node.op === item.op && String(node[key]) === String(item[key]);
+    const likeness = (node) => [
+      ...["op", "types", "attributes", "name"].map((key) => isAlike(node, key)),
+      node.change !== "removed",
+      node.flops ?? 0,
+    ];
+    return best(kin, likeness) ?? this.drawn.find(isNamesake);
   }
+
+  membersOf({ number }) {
+    return this.drawn.filter((node) => node.kernels?.includes(number));
+  }
+
+  // In running order: the first node that gives a NaN, and each in which an infinity arises.
+  faults() {
+    const first = this.drawn.find((node) => node.totals.nan);
+    const overflows = this.drawn.filter((node) => node.totals.overflow);
+    const all = overflows.map((node, index) => [index ? "Infinity" : "First infinity", node]);
+    return [...(first ? [["First NaN", first]] : []), ...all].sort(([, a], [, b]) => a.id - b.id);
+  }
+}
+
+// The first of the items whose `merits` are highest, compared from the first one on.
+function best(items, merits) {
+  const lead = (a, b) => a.map((merit, index) => b[index] - merit).find(Boolean) ?? 0;
+  return items.toSorted((a, b) => lead(merits(a), merits(b)))[0];
 }
 
 // A parameter's gradient is made by the layer that reads it, and goes into its update.
@@ -134,6 +152,7 @@ function totalsOfNode(node) {
     const { seconds = 0, live = 0, values = [] } = node.measured;
     const has = (kind) => Number(values.some((summary) => summary[kind]));
     Object.assign(totals, { seconds, live, nan: has("nan"), inf: has("inf") });
+    totals.overflow = node.kind === "op" ? has("overflow") : 0;
   }
   return totals;
 }
@@ -153,7 +172,20 @@ export function reachable(item, direction) {
   return found;
 }
 
+// A layer's block is named after the first scope in it, which need not be said twice.
 export function pathOf(item) {
   const names = blocksAround(item).map((block) => block.name);
-  return names.reverse().filter(Boolean).join(" › ");
+  const distinct = names.filter((name, index) => name && name !== names[index + 1]);
+  return distinct.reverse().join(" › ");
+}
+
+// What tells an item from the others with its title.
+export function nameOf(item) {
+  if (item.children) return pathOf(item);
+  if (item.kind !== "op") return item.name === item.title ? "" : item.scope;
+  const { name = "", nodeName = "", scope = "", call = "", op, source } = item;
+  const own = nodeName || (/^_\d+$/.test(name) ? "" : name);
+  const importedOp = /^[A-Z]/.test(call) && call !== op && call;
+  const place = !own.includes(scope) && scope;
+  return [importedOp, place, own].filter(Boolean).join(" ") || source;
 }

@@ -2,14 +2,15 @@
 
 import { formatBytes, formatFlops, formatSeconds } from "./format.js";
 
-const isMeasured = (model) => model.isMeasured;
+const isTimed = (model) => model.schedule.length > 0;
+const hasValues = (model) => model.drawn.some((node) => node.measured?.values?.length);
 
 export const OVERLAYS = {
   change: { label: "Changes", fits: (model) => model.isComparison },
   role: { label: "Role", fits: () => true },
-  time: { label: "Time", fits: isMeasured, total: "seconds", format: formatSeconds },
-  memory: { label: "Live memory", fits: isMeasured, total: "live", format: formatBytes },
-  values: { label: "Values", fits: isMeasured },
+  time: { label: "Time", fits: isTimed, total: "seconds", format: formatSeconds },
+  memory: { label: "Live memory", fits: isTimed, total: "live", format: formatBytes },
+  values: { label: "Values", fits: hasValues },
   flops: {
     label: "FLOPs",
     fits: (model) => model.root.totals.flops > 0,

@@ -3,23 +3,27 @@
 import { arrange } from "./arrange.js";
 import { histogramPath } from "./charts.js";
 import { classes, svg } from "./dom.js";
+import { fold } from "./fold.js";
 import { formatCount } from "./format.js";
-import { blocksAround, CHANGES, ROLES } from "./model.js";
+import { blocksAround, CHANGES, nameOf, ROLES } from "./model.js";
 import { OVERLAYS } from "./overlays.js";
 
 const CORNER = 12;
 export const SIGNS = { added: "+", removed: "−", changed: "Δ" };
 const MOST_TRACES = 40;
+const LINE_HEIGHT = 14;
 
 export class Picture {
   // For each item that is drawn: its element, and its centre and size in the picture.
   placed = new Map();
+  // The amounts at the two ends of the colour scale.
+  range = [0, 0];
   #shaded = [];
   #traces = svg("g");
 
-  constructor(model, { isOpen, isShown, isRoleShown, overlay }) {
+  constructor(model, { cuts, isOpen, isShown, isRoleShown, overlay }) {
     Object.assign(this, { isShown, isRoleShown, overlay });
-    const contents = this.#contents(arrange(model.root, isOpen), 0, 0);
+    const contents = this.#contents(fold(arrange(model.root, isOpen), cuts), 0, 0);
     this.element = svg("g", { class: `by-${overlay}` }, contents, this.#traces);
     this.#shade();
   }
@@ -46,7 +50,8 @@ export class Picture {
     this.#traces.replaceChildren(...[...boxes].slice(0, MOST_TRACES).map(line));
   }
 
-  #contents({ slots, arrows }, left, top) {
+  // `shift` is how far the wrapping into columns has moved them.
+  #contents({ slots, arrows }, left, top, shift = [0, 0]) {
     const isPresent = (slot) => this.isShown(slot.item ?? slot.port.far);
     const drawn = arrows.filter(
       ({ points, role, upper, lower }) =>
@@ -54,23 +59,28 @@ export class Picture {
     );
     const used = new Set(drawn.flatMap((arrow) => [arrow.upper, arrow.lower]));
     const shown = slots.filter((slot) => (slot.port ? used.has(slot) : isPresent(slot)));
-    const boxes = shown.map((slot) => this.#slot(slot, left + slot.x, top + slot.y));
+    const boxes = shown.map((slot) => this.#slot({ shift, ...slot }, left + slot.x, top + slot.y));
     const lines = drawn.map(arrowElement);
     // Arrows come first, so that they pass behind an open block's title.
     return [svg("g", { transform: `translate(${left} ${top})` }, lines), ...boxes];
   }
 
   #slot(slot, x, y) {
-    const { item, port, width, height, inside } = slot;
-    const box = { item, x, y, width, height };
+    const { item, port, width, height, inside, shift } = slot;
+    const box = { item, x, y, width, height, shift };
     const transform = `translate(${x - width / 2} ${y - height / 2})`;
     if (port) {
       const attributes = { class: `port ${port.role}`, transform, "data-far": port.far.id };
       const text = svg("text", { x: width / 2, y: 12.5 }, port.title);
       return svg("g", attributes, svg("rect", { width, height, rx: 9 }), text);
     }
-    const parts = item.children ? blockParts(box, Boolean(inside)) : nodeParts(box);
-    const tooltip = svg("title", {}, [item.op, item.name].filter(Boolean).join("  "));
+    const note = this.#note(item);
+    const parts = item.children ? blockParts(box, Boolean(inside), note) : nodeParts(box, note);
+    const tooltip = svg(
+      "title",
+      {},
+      [item.op ?? item.name, nameOf(item)].filter(Boolean).join("  "),
+    );
     const attributes = { class: classesOf(item, inside), transform, "data-id": item.id };
     box.element = svg("g", attributes, parts, this.#annotations(box, inside), tooltip);
     this.placed.set(item, box);
@@ -78,24 +88,29 @@ export class Picture {
       this.#shaded.push(box);
       return box.element;
     }
-    return svg("g", {}, box.element, this.#contents(inside, x + slot.inset[0], y + slot.inset[1]));
+    return svg(
+      "g",
+      {},
+      box.element,
+      this.#contents(inside, x + slot.inset[0], y + slot.inset[1], shift),
+    );
+  }
+
+  // What the overlay has to say of an item.
+  #note({ totals, children }) {
+    const { total, format } = OVERLAYS[this.overlay];
+    if (total) return totals[total] ? [format(totals[total])] : [];
+    const count = (change) =>
+      svg("tspan", { class: change }, `${SIGNS[change]}${formatCount(totals[change])} `);
+    const isCounted = this.overlay === "change" && children;
+    return isCounted ? CHANGES.filter((change) => totals[change]).map(count) : [];
   }
 
   #annotations({ item, width }, inside) {
-    const { total, format } = OVERLAYS[this.overlay];
     const { totals } = item;
-    const hasRoom = total && item.children && item.kind !== "part" && !inside;
-    const at = hasRoom ? { x: width - 10, y: 35 } : { x: width - 4, y: -4 };
-    const note = (...parts) =>
-      svg("text", { class: classes("note", hasRoom && "within"), ...at }, parts);
     const fault = totals.nan ? "NaN" : totals.inf ? "∞" : "";
-    const marks = [fault && !inside && svg("text", { class: "fault", x: 2, y: -4 }, fault)];
-    if (total && totals[total]) marks.push(note(format(totals[total])));
-    if (this.overlay === "change" && item.children) {
-      const count = (change) =>
-        svg("tspan", { class: change, dx: 5 }, SIGNS[change] + formatCount(totals[change]));
-      marks.push(note(CHANGES.filter((change) => totals[change]).map(count)));
-    }
+    const alarm = classes("fault", (totals.nan || totals.overflow) && "alarming");
+    const marks = [fault && !inside && svg("text", { class: alarm, x: 2, y: -4 }, fault)];
     const counts = this.overlay === "values" && item.measured?.values?.[0]?.counts;
     if (counts) {
       const d = histogramPath(counts, 40, 14);
@@ -104,12 +119,18 @@ export class Picture {
     return marks;
   }
 
+  // The scale spans the boxes that are drawn, so that even close amounts can be told apart.
   #shade() {
     const { total } = OVERLAYS[this.overlay];
-    if (!total) return;
-    const amount = ({ item }) => item.totals[total] ?? 0;
-    const largest = this.#shaded.reduce((most, box) => Math.max(most, amount(box)), 0) || 1;
-    for (const box of this.#shaded) box.element.style.setProperty("--heat", amount(box) / largest);
+    const boxes = this.#shaded.filter(({ item }) => item.totals[total]);
+    if (!boxes.length) return;
+    const amounts = boxes.map(({ item }) => item.totals[total]).sort((a, b) => a - b);
+    const [least, most] = [amounts[0], amounts.at(-1)];
+    this.range = [least, most];
+    for (const { item, element } of boxes) {
+      element.classList.add("shaded");
+      element.style.setProperty("--heat", (item.totals[total] - least) / (most - least || 1));
+    }
   }
 }
 
@@ -125,46 +146,75 @@ function classesOf(item, isOpen) {
     item.children ? "block" : "node",
     `kind-${item.kind}`,
     isOpen && "open",
+    item.region && "in-region",
     item.role ?? (roles.length === 1 && roles[0]),
     changeOf(item) && `is-${changeOf(item)}`,
   );
 }
 
-function nodeParts({ item, width, height }) {
+function captionLines(lines, x, top) {
+  const at = (index) => ({ x, y: top + LINE_HEIGHT * index });
+  return lines.map((line, index) => svg("text", { class: "detail", ...at(index) }, line));
+}
+
+function noteAt(x, y, note, place) {
+  return note.length > 0 && svg("text", { class: classes("note", place), x, y }, note);
+}
+
+function nodeParts({ item, width, height }, note) {
   const rx = { op: 6, input: 14, output: 14 }[item.kind] ?? 1;
   return [
     svg("rect", { class: "shape", width, height, rx }),
-    svg("text", { class: "title", x: width / 2, y: item.detail ? 16 : 18.5 }, item.title),
-    item.detail && svg("text", { class: "detail", x: width / 2, y: 30 }, item.detail),
+    svg("text", { class: "title", x: width / 2, y: 17.5 }, item.title),
+    captionLines(item.lines ?? [], width / 2, 32),
+    noteAt(width - 4, -4, note, "above"),
+    item.badge && badge(item.badge, width + 8, height - 7),
   ];
 }
 
-function blockParts({ item, width, height }, isOpen) {
-  const sign = isOpen ? "M11 17h8" : "M11 17h8M15 13v8";
+function blockParts({ item, width, height }, isOpen, note) {
+  // In a closed block, the note takes the place of the last line.
+  const contents = note.length
+    ? [captionLines(item.lines.slice(0, -1), 9, 35), noteAt(9, height - 9, note)]
+    : [captionLines(item.lines, 9, 35), roleBar(item.totals, width, height)];
+  const sign = isOpen ? "M10 14h8" : "M10 14h8M14 10v8";
   return [
-    svg("rect", { class: "shape", width, height, rx: 9 }),
+    svg("rect", { class: "shape", width, height, rx: 8 }),
     svg(
       "g",
       { class: "toggle" },
-      svg("rect", { x: 6, y: 8, width: 18, height: 18, rx: 5 }),
+      svg("rect", { x: 6, y: 6, width: 16, height: 16, rx: 4 }),
       svg("path", { d: sign }),
     ),
-    svg("text", { class: "title", x: 30, y: 21.5 }, item.title),
-    !isOpen && svg("text", { class: "detail", x: 30, y: 35 }, item.detail),
-    !isOpen && roleBar(item.totals, width - 40),
+    svg("text", { class: "title", x: 28, y: 18.5 }, item.title),
+    item.badge && badge(item.badge, width - 6, 6.5),
+    isOpen ? noteAt(width - 4, -4, note, "above") : contents,
   ];
 }
 
-// How a block's nodes divide among the roles.
-function roleBar(totals, length) {
+// Its width is an estimate, as the text is not in the page yet.
+function badge(text, right, y) {
+  const width = 5.4 * text.length + 10;
+  return svg(
+    "g",
+    { class: "badge" },
+    svg("rect", { x: right - width, y, width, height: 15, rx: 7.5 }),
+    svg("text", { x: right - width / 2, y: y + 11 }, text),
+  );
+}
+
+// How a block's nodes divide among the roles, if it has several.
+function roleBar(totals, blockWidth, blockHeight) {
   const roles = ROLES.filter((role) => totals[role]);
   const count = roles.reduce((sum, role) => sum + totals[role], 0);
-  let end = 30;
-  return roles.map((role) => {
-    const width = (length * totals[role]) / count;
+  let end = 9;
+  const bar = (role) => {
+    const width = ((blockWidth - 18) * totals[role]) / count;
     end += width;
-    return svg("rect", { class: `bars ${role}`, x: end - width, y: 41, width, height: 4 });
-  });
+    const place = { x: end - width, y: blockHeight - 4.5, width, height: 2.5 };
+    return svg("rect", { class: `bars ${role}`, ...place });
+  };
+  return roles.length > 1 && roles.map(bar);
 }
 
 function arrowElement({ points, upward, role, saved, removed, label, labelAt, types = [] }) {

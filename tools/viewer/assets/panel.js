@@ -1,7 +1,7 @@
 // The side panel: the selected node or block, or else the step as a whole.
 
 import { histogram } from "./charts.js";
-import { button, classes, html } from "./dom.js";
+import { button, html } from "./dom.js";
 import {
   formatBytes,
   formatCount,
@@ -10,15 +10,16 @@ import {
   formatShare,
   formatValue,
 } from "./format.js";
+import { kernelList, kernelPanel } from "./kernels.js";
 import { KEY_HELP } from "./keys.js";
+import { itemLink, list, remark, row, section, table } from "./lists.js";
 import { CHANGES, pathOf, ROLES } from "./model.js";
 import { OVERLAYS } from "./overlays.js";
-
-const LISTED = 8;
-const MORE_LISTED = 200;
+import { searchFor } from "./search.js";
 
 export function panelContents(viewer) {
   const item = viewer.selected;
+  if (viewer.kernel) return kernelPanel(viewer, viewer.kernel);
   if (!item) return stepPanel(viewer);
   return [
     html("h2", {}, item.op ?? item.name),
@@ -33,7 +34,7 @@ function stepPanel(viewer) {
   const keys = KEY_HELP.map(([key, meaning]) => [html("kbd", {}, key), meaning]);
   return [
     html("h2", {}, name),
-    notes.map((note) => html("p", { class: "remark" }, note)),
+    notes.map(remark),
     blockSections(viewer, viewer.model.root),
     section("Keys", table(keys)),
   ];
@@ -44,7 +45,7 @@ function roleChip({ role }) {
 }
 
 function actions(viewer, item) {
-  const target = viewer.model.counterpart(item);
+  const target = viewer.counterpart;
   const isolate = (label, direction) => {
     const isOn = viewer.isolation?.item === item && viewer.isolation.direction === direction;
     return button({ "aria-pressed": isOn, click: () => viewer.isolate(item, direction) }, label);
@@ -53,7 +54,7 @@ function actions(viewer, item) {
     "div",
     { class: "actions" },
     target &&
-      button({ class: "primary", click: () => viewer.goTo(target) }, `Go to ${target.role}`),
+      button({ class: "primary", click: () => viewer.goToCounterpart() }, `Go to ${target.role}`),
     item.children &&
       viewer.picture.placed.has(item) &&
       button(
@@ -72,9 +73,12 @@ function typeOf({ types }) {
 
 function nodeSections(viewer, node) {
   const facts = [
-    ["Name", node.name],
+    ["Node", node.nodeName],
+    [node.nodeName ? "Gives" : "Name", node.name],
+    ["Layer", node.layer],
+    ["Part of", node.call?.toLowerCase() !== node.op.toLowerCase() && node.call],
     ["Type", typeOf(node)],
-    ["Source", node.source],
+    ["Source", !node.nodeName && node.source],
     ["Scope", node.scope],
     ["Region", node.region],
     ["Change", node.change],
@@ -91,14 +95,14 @@ function nodeSections(viewer, node) {
     section("What changed", table(differences)),
     section("Attributes", table(node.attributes ?? [])),
     (node.measured?.values ?? []).map((summary) => valuesSection(summary, node.role)),
-    viewer.model.kernelsOf(node).map((kernel) => kernelSection(viewer, kernel)),
+    kernelList(viewer, [node]),
     section(
       "Reads",
       list(node.operands, (operand) => itemLink(viewer, operand.node, operand.type)),
     ),
     section(
       "Read by",
-      list(node.readers, (reader) => itemLink(viewer, reader, pathOf(reader))),
+      list(node.readers, (reader) => itemLink(viewer, reader, typeOf(reader))),
     ),
     [...relatives].map(([role, nodes]) =>
       section(
@@ -109,41 +113,42 @@ function nodeSections(viewer, node) {
   ];
 }
 
-function kernelSection(viewer, { number, title, seconds, nodes }) {
-  return section(
-    `Kernel ${number}`,
-    html("p", { class: "remark" }, `${title}, ${formatSeconds(seconds)}`),
-    list(nodes, (node) => itemLink(viewer, node, node.scope)),
-  );
-}
-
 function blockSections(viewer, block) {
   const { totals, members } = block;
-  const roles = ROLES.filter((role) => totals[role]).map((r) => `${formatCount(totals[r])} ${r}`);
   const ops = members.filter((node) => node.kind === "op" && node.change !== "removed");
+  const byRole = Map.groupBy(ops, (node) => node.role);
+  const counted = (role) => `${formatCount(byRole.get(role).length)} ${role}`;
+  const roles = ROLES.filter((role) => byRole.has(role)).map(counted);
   const byOp = [...Map.groupBy(ops, (node) => node.op)].sort((a, b) => b[1].length - a[1].length);
+  const faults = block.parent ? [] : viewer.model.faults();
   const changed = (change) => members.filter((node) => node.change === change);
-  const located = (node) => itemLink(viewer, node, pathOf(node));
+  const located = (node) =>
+    itemLink(viewer, node, node.differences?.map(([what]) => what).join(", "));
   const opRow = ([op, nodes]) =>
-    row({ click: () => viewer.goTo(nodes[0]) }, op, formatCount(nodes.length));
+    row({ click: () => searchFor(op) }, op, "", formatCount(nodes.length));
+  const fault = ([label, node]) => itemLink(viewer, node, label);
   return [
-    table([["Nodes", roles.join(", ")], ...costs(viewer.model, block)]),
+    block.parent && block.lines?.map(remark),
+    table([["Ops", roles.join(", ")], ...costs(viewer.model, block)]),
     assumption(viewer.model),
     CHANGES.map((change) =>
       section(`${formatCount(totals[change] ?? 0)} ${change}`, list(changed(change), located)),
     ),
+    section("Faults", list(faults, fault)),
+    viewer.model.isPlan && kernelList(viewer, members),
     largest(viewer, ops),
-    section("Ops", list(byOp, opRow)),
+    section("By op", list(byOp, opRow)),
   ];
 }
 
-// The nodes that weigh most in the present overlay, or else the slowest.
+// The nodes that weigh most in the present overlay, or else the slowest or the costliest.
 function largest(viewer, nodes) {
   const shown = OVERLAYS[viewer.overlay];
-  const { label, total, format } = shown.total ? shown : OVERLAYS.time;
+  const usual = OVERLAYS.time.fits(viewer.model) ? OVERLAYS.time : OVERLAYS.flops;
+  const { label, total, format } = shown.total ? shown : usual;
   const ranked = nodes.filter((node) => node.totals[total]);
   ranked.sort((a, b) => b.totals[total] - a.totals[total]);
-  const link = (node) => itemLink(viewer, node, format(node.totals[total]), node.scope);
+  const link = (node) => itemLink(viewer, node, format(node.totals[total]));
   return section(`${label} by node`, list(ranked, link));
 }
 
@@ -155,19 +160,15 @@ function costs(model, { totals, children }) {
   return [
     ["FLOPs", share("flops", formatFlops)],
     ["Bytes", totals.bytes && formatBytes(totals.bytes) + (children ? " in all results" : "")],
-    [
-      children ? "Parameters" : "Bytes",
-      totals.parameterBytes && formatBytes(totals.parameterBytes),
-    ],
+    [children ? "Weights" : "Bytes", totals.parameterBytes && formatBytes(totals.parameterBytes)],
     ["Time", share("seconds", formatSeconds)],
     [children ? "Peak memory" : "Live memory", totals.live && formatBytes(totals.live)],
   ];
 }
 
 function assumption({ assumed }) {
-  const sizes = Object.entries(assumed).map(([name, size]) => `${name} = ${size}`);
-  const shown = sizes.length > LISTED ? "every named size = 1" : sizes.join(", ");
-  return shown && html("p", { class: "remark" }, `Counted with ${shown}.`);
+  const sizes = Object.entries(assumed).map(([name, size]) => `${name}=${size}`);
+  return sizes.length > 0 && remark(`Counted with ${sizes.join(", ")}.`);
 }
 
 function valuesSection(summary, role) {
@@ -176,45 +177,10 @@ function valuesSection(summary, role) {
   const isUniform = summary.counts && !varies;
   const facts = [
     ["NaN", part(summary.nan)],
-    ["Infinite", part(summary.inf)],
+    [summary.overflow ? "Became infinite" : "Infinite", part(summary.inf)],
     ["Value", isUniform && String(Number(summary.min.toPrecision(6)))],
     ["Mean", varies && `${formatValue(summary.mean)} ± ${formatValue(summary.deviation)}`],
     ["Zeros", part(summary.zeros)],
   ];
   return section("Values", varies && histogram(summary, role), table(facts));
-}
-
-function section(title, ...contents) {
-  return contents.some(Boolean) && html("section", {}, html("h3", {}, title), contents);
-}
-
-function table(rows) {
-  const cells = ([name, value]) => [html("dt", {}, name), html("dd", {}, value)];
-  const filled = rows.filter(([, value]) => value);
-  return filled.length > 0 && html("dl", {}, filled.map(cells));
-}
-
-// The first few entries, with a button that brings more.
-function list(entries, render, count = LISTED) {
-  const more = (event) => {
-    event.currentTarget.parentElement.replaceWith(list(entries, render, count + MORE_LISTED));
-  };
-  const left = entries.length - count;
-  const rows = entries.slice(0, count).map(render);
-  const last = left > 0 && button({ class: "row more", click: more }, `${formatCount(left)} more…`);
-  return entries.length > 0 && html("div", { class: "list" }, rows, last);
-}
-
-function row(attributes, label, aside) {
-  const all = { ...attributes, class: classes("row", attributes.class) };
-  return button(all, html("span", {}, label), html("small", { title: aside }, aside));
-}
-
-export function itemLink(viewer, item, aside, hint) {
-  if (item.kind === "constant") {
-    return row({ disabled: "" }, Object.fromEntries(item.attributes).value, aside);
-  }
-  const label = [item.title, hint && html("small", {}, ` ${hint}`)];
-  const attributes = { class: classes("dot", item.role), click: () => viewer.goTo(item) };
-  return row(attributes, label, aside);
 }

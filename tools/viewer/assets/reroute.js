@@ -2,6 +2,7 @@
 
 const SAMPLE_SPACING = 12;
 const GAP = 4;
+const TWIN_DISTANCE = 9;
 
 // Points along a chain of cubic Bézier curves. Unlike control points, they can be moved safely.
 export function flatten(route) {
@@ -17,6 +18,18 @@ export function flatten(route) {
     }
   }
   return points;
+}
+
+// A parallel to a downward line, on the side that has no label.
+export function alongside(points, boxes) {
+  const parallel = points.map(([x, y], index) => {
+    const [from, to] = [points[index - 1] ?? [x, y], points[index + 1] ?? [x, y]];
+    const [dx, dy] = [to[0] - from[0], to[1] - from[1]];
+    const scale = TWIN_DISTANCE / (Math.hypot(dx, dy) || 1);
+    return [x - dy * scale, y + dx * scale];
+  });
+  const visible = parallel.filter((point) => !boxes.some((box) => covers(box, point, -1)));
+  return visible.length > 1 ? visible : parallel;
 }
 
 // An arrow keeps its shape if it can, or else goes directly if nothing is in the way, or else
@@ -72,8 +85,8 @@ function directCurve(from, to) {
   return flatten([from, [from[0], halfway], [to[0], halfway], to]);
 }
 
-function covers({ x, y, width, height }, point) {
-  return Math.abs(point[0] - x) < width / 2 + GAP && Math.abs(point[1] - y) < height / 2 + GAP;
+function covers({ x, y, width, height }, point, gap = GAP) {
+  return Math.abs(point[0] - x) < width / 2 + gap && Math.abs(point[1] - y) < height / 2 + gap;
 }
 
 function isBeyond({ from }, [, y], side) {

@@ -1,11 +1,12 @@
-// The controls around the picture: steps, overlay, legend, banner, theme and export.
+// The controls around the picture: steps, banner, panel, theme and export.
 
 import { button, byId, html, setChildren, svg } from "./dom.js";
 import { formatCount } from "./format.js";
-import { CHANGES, pathOf, ROLES } from "./model.js";
-import { OVERLAYS } from "./overlays.js";
+import { drawLegend } from "./legend.js";
+import { CHANGES, nameOf } from "./model.js";
 import { SIGNS } from "./paint.js";
 
+const MOST_ALARMS = 3;
 const EXPORTED_STYLES = [
   ...["fill", "fill-opacity", "stroke", "stroke-width", "stroke-dasharray", "stroke-linejoin"],
   ...["opacity", "paint-order", "font-family", "font-size", "font-weight", "text-anchor"],
@@ -18,6 +19,7 @@ export function showSteps(viewer) {
     const attributes = {
       "aria-current": index === viewer.step,
       disabled: drawn ? undefined : "",
+      class: notes.length ? "noted" : undefined,
       title: [drawn ? name : `${name} changed nothing`, ...notes].join("\n"),
       click: () => viewer.showStep(index),
     };
@@ -29,35 +31,15 @@ export function showSteps(viewer) {
   byId("steps").scrollLeft = current ? current.offsetLeft - byId("steps").clientWidth / 2 : 0;
 }
 
-export function showLegend(viewer) {
-  const { model, overlay } = viewer;
-  const option = ([value, { label }]) => html("option", { value }, label);
-  const fitting = Object.entries(OVERLAYS).filter(([, each]) => each.fits(model));
-  setChildren(byId("overlay"), fitting.map(option)).value = overlay;
-
-  const roleSwitch = (role) => {
-    const attributes = {
-      class: `dot ${role}`,
-      "aria-pressed": !viewer.hiddenRoles.has(role),
-      title: `Show or hide ${role} nodes`,
-      click: () => viewer.toggleRole(role),
-    };
-    return button(attributes, role);
-  };
-  const entries =
-    overlay === "change"
-      ? CHANGES.map((change) => html("span", { class: `dot ${change}` }, change))
-      : ROLES.filter((role) => model.root.totals[role]).map(roleSwitch);
-  setChildren(byId("legend"), entries);
-}
-
 export function showBanner(viewer) {
   const { isolation, hiddenNodes, hiddenRoles, model } = viewer;
-  const fault = ([kind, node]) =>
+  const fault = ([label, node]) =>
     button(
       { class: "alarm", click: () => viewer.goTo(node) },
-      `First ${kind}: ${[node.title, pathOf(node), node.source].filter(Boolean).join(", ")}`,
+      `${label}: ${[node.title, nameOf(node)].filter(Boolean).join(", ")}`,
     );
+  const isUrgent = ([label], index) => index < MOST_ALARMS || label.includes("NaN");
+  const alarms = model.faults().filter(isUrgent);
   const relation = isolation?.direction === "producers" ? "ancestors" : "descendants";
   const filters = [
     isolation && `Only the ${relation} of ${isolation.item.title}.`,
@@ -66,10 +48,14 @@ export function showBanner(viewer) {
   ].filter(Boolean);
   setChildren(
     byId("banner"),
-    model.firstFaults().map(fault),
+    alarms.map(fault),
     filters.length > 0 &&
       button({ click: () => viewer.showAll() }, `${filters.join(" ")} Show all`),
   );
+}
+
+export function togglePanel() {
+  document.body.dataset.panel = byId("panel").checkVisibility() ? "closed" : "open";
 }
 
 export function toggleTheme() {
@@ -86,6 +72,9 @@ function plainColour(value) {
 
 export function savePicture(viewer, title) {
   const source = viewer.picture.element;
+  const drawn = source.getBBox();
+  // It must be in the page for a moment, to get its colours from the style sheet.
+  const legend = source.appendChild(drawLegend(viewer, drawn.x, drawn.y + drawn.height + 16));
   const copy = source.cloneNode(true);
   const copies = copy.querySelectorAll("rect, path, text, tspan");
   source.querySelectorAll("rect, path, text, tspan").forEach((element, index) => {
@@ -96,6 +85,7 @@ export function savePicture(viewer, title) {
   });
   for (const tooltip of copy.querySelectorAll("title")) tooltip.remove();
   const box = source.getBBox();
+  legend.remove();
   const area = { x: box.x - 16, y: box.y - 16, width: box.width + 32, height: box.height + 32 };
   const paper = svg("rect", { ...area, fill: getComputedStyle(document.body).backgroundColor });
   const viewBox = Object.values(area).join(" ");

@@ -2,26 +2,33 @@
 
 import { Camera } from "./camera.js";
 import { byId } from "./dom.js";
+import { chooseCuts } from "./fold.js";
 import { blocksAround, Model, reachable, readData } from "./model.js";
-import { OVERLAYS } from "./overlays.js";
 import { Picture } from "./paint.js";
 
 export class Viewer {
-  camera = new Camera(byId("canvas"), byId("world"));
+  camera = new Camera(byId("canvas"), byId("world"), byId("controls"));
   listeners = [];
   selected = undefined;
+  // A kernel of the plan can be selected instead of an item.
+  kernel = undefined;
   // { item, direction, nodes } while only what `item` reaches is shown.
   isolation = undefined;
   hiddenRoles = new Set();
   hiddenNodes = new Set();
   found = [];
   #models = new Map();
-  // The user's choices by block key. They override the overview, and last from step to step.
-  #choices = new Map();
+  // By their keys, which last from step to step.
+  #openBlocks = new Set();
+  #cuts = [];
   #preferredOverlay = undefined;
+  // What the user last selected, in whichever step, and the node that G left for it.
+  #chosen = undefined;
+  #cameFrom = undefined;
 
-  constructor(steps) {
+  constructor({ steps, kernels }) {
     this.steps = steps;
+    this.kernels = kernels.map((kernel, index) => ({ ...kernel, number: index + 1 }));
   }
 
   async showStep(index) {
@@ -29,14 +36,31 @@ export class Viewer {
     if (!this.#models.has(index))
       this.#models.set(index, new Model(await readData(`step-${index}`)));
     if (this.wantedStep !== index) return;
-    const before = this.selected;
-    Object.assign(this, { step: index, model: this.#models.get(index), isolation: undefined });
+    const model = this.#models.get(index);
+    const shown = [...(this.picture?.placed.keys() ?? [])];
+    const opened = shown.filter((item) => this.isOpen(item)).map((block) => block.key);
+    Object.assign(this, { step: index, model, isolation: undefined, kernel: undefined });
     this.hiddenNodes.clear();
-    this.selected = before && this.#sameAs(before);
+    this.selected = this.#here(this.#chosen);
+    // The same block may lie within others here.
+    const kept = model.blocks.filter((block) => opened.includes(block.key));
+    for (const item of [...kept, this.selected].filter(Boolean)) this.#openAround(item);
+    this.refit();
+  }
+
+  // Fit the columns and the camera to the room that there is.
+  refit() {
+    this.#cuts = chooseCuts(this.model.root, this.camera.room());
     this.#paint();
-    const box = this.selected && this.picture.boxOf(this.selected);
-    if (box) this.camera.reveal(box, { centre: true });
-    else this.camera.fit({ readable: true });
+    this.camera.fit({ readable: true });
+    this.revealSelection();
+  }
+
+  revealSelection() {
+    const members = this.kernel ? this.model.membersOf(this.kernel) : [];
+    const item = this.selected ?? members.toSorted((a, b) => b.totals.flops - a.totals.flops)[0];
+    const box = item && this.picture.boxOf(item);
+    if (box) this.camera.reveal(box, { centre: Boolean(this.kernel) });
   }
 
   // Go to the next or the previous step that has a drawing.
@@ -47,8 +71,8 @@ export class Viewer {
   }
 
   get overlay() {
-    const fitting = Object.keys(OVERLAYS).filter((name) => OVERLAYS[name].fits(this.model));
-    return fitting.includes(this.#preferredOverlay) ? this.#preferredOverlay : fitting[0];
+    const { overlays } = this.model;
+    return overlays.includes(this.#preferredOverlay) ? this.#preferredOverlay : overlays[0];
   }
 
   set overlay(name) {
@@ -57,29 +81,51 @@ export class Viewer {
   }
 
   isOpen(block) {
-    return this.#choices.get(block.key) ?? this.model.overview.includes(block);
+    return this.#openBlocks.has(block.key);
   }
 
   select(item) {
-    this.selected = item;
+    this.#choose(item);
     this.#highlight();
   }
 
   // Open the blocks around `item`, select it, and bring it into view.
-  goTo(item) {
+  goTo(item, cameFrom) {
     if (!item) return;
     if (!this.#isShown(item)) this.#forgetFilters();
-    for (const block of blocksAround(item)) this.#choices.set(block.key, true);
+    this.#openAround(item);
     const wasDrawn = this.picture.placed.has(item);
-    this.selected = item;
+    this.#choose(item, cameFrom);
     this.#paint();
     this.camera.reveal(this.picture.boxOf(item), { centre: !wasDrawn });
   }
 
+  // Where G leads. Several nodes may share one gradient, so the way back is remembered.
+  get counterpart() {
+    const start = this.#here(this.#cameFrom);
+    return start && !start.children ? start : this.model.counterpart(this.selected);
+  }
+
+  goToCounterpart() {
+    this.goTo(this.counterpart, this.selected);
+  }
+
+  // Go to the plan, and show the kernel's members and source.
+  async showKernel(kernel) {
+    this.sources ??= await readData("sources");
+    if (!this.model.isPlan) await this.showStep(this.steps.length - 1);
+    for (const node of this.model.membersOf(kernel)) this.#openAround(node);
+    this.#forgetFilters();
+    this.#choose(undefined);
+    this.kernel = kernel;
+    this.#paint();
+    this.revealSelection();
+  }
+
   toggle(block) {
     const before = this.picture.boxOf(block);
-    this.#choices.set(block.key, !this.isOpen(block));
-    this.selected = block;
+    if (!this.#openBlocks.delete(block.key)) this.#openBlocks.add(block.key);
+    this.#choose(block);
     this.#paint();
     const after = this.picture.boxOf(block);
     const top = (box) => box.y - box.height / 2;
@@ -89,11 +135,10 @@ export class Viewer {
   }
 
   showOverview() {
-    this.#choices.clear();
+    this.#openBlocks.clear();
     this.#forgetFilters();
-    this.selected = undefined;
-    this.#paint();
-    this.camera.fit({ readable: true });
+    this.#choose(undefined);
+    this.refit();
   }
 
   isolate(item, direction) {
@@ -137,18 +182,23 @@ export class Viewer {
     );
   }
 
-  // The item of this step that corresponds to one of another step.
-  #sameAs(item) {
-    if (item.children) return this.model.blocks.find((block) => block.key === item.key);
-    const kin = (this.model.bySite.get(item.site) ?? []).filter(
-      (node) => node.role === item.role && node.scope === item.scope,
-    );
-    return kin.find((node) => node.op === item.op) ?? kin[0];
+  #choose(item, cameFrom) {
+    Object.assign(this, { selected: item, kernel: undefined });
+    [this.#chosen, this.#cameFrom] = [item, cameFrom];
+  }
+
+  #here(item) {
+    return item && (this.model.items[item.id] === item ? item : this.model.sameAs(item));
+  }
+
+  #openAround(item) {
+    for (const block of blocksAround(item)) this.#openBlocks.add(block.key);
   }
 
   #paint() {
-    if (this.selected && !this.#isShown(this.selected)) this.selected = undefined;
+    if (this.selected && !this.#isShown(this.selected)) this.#choose(undefined);
     this.picture = new Picture(this.model, {
+      cuts: this.#cuts,
       isOpen: (block) => this.isOpen(block),
       isShown: (item) => this.#isShown(item),
       isRoleShown: (role) => !this.hiddenRoles.has(role),
@@ -159,9 +209,10 @@ export class Viewer {
   }
 
   #highlight() {
-    const { picture, selected } = this;
+    const { picture, selected, kernel, model } = this;
+    const related = selected ? model.relatives(selected) : kernel ? model.membersOf(kernel) : [];
     picture.mark("selected", selected ? [selected] : []);
-    picture.mark("related", selected ? this.model.relatives(selected) : []);
+    picture.mark("related", related);
     picture.mark("found", this.found);
     picture.trace(selected);
     for (const listener of this.listeners) listener();

@@ -1,0 +1,117 @@
+"""What a comparison says of two models."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx.helper import make_node
+
+import gradir as gr
+from gradir import nn, optim
+from tests.support.viewed import chain, layered_step, save_nodes
+
+EQUAL, FORM = "No differences.", "They differ only in form"
+MEANING, UNSURE = "They differ in meaning", "They differ, perhaps in meaning"
+
+
+def verdict(old, new):
+    return gr.view(old, diff=new)._remarks[-1]
+
+
+def of_x(function, shape=("n", 4), name="y"):
+    return gr.Graph({name: function(gr.input("x", shape))})
+
+
+def step(rate):
+    loss = gr.sum(gr.tanh(gr.input("x", (3,)) * gr.parameter("w", [1.0, 2, 3])))
+    return gr.training_step(gr.Graph({"loss": loss}), optim.SGD(rate))
+
+
+def dropped(rate):
+    return of_x(lambda x: nn.dropout(x, rate=rate), (8, 8))
+
+
+def swapped(is_swapped):
+    x = gr.input("x", (3,))
+    return gr.Graph(dict(zip("ba" if is_swapped else "ab", [x * 2, x * 3], strict=True)))
+
+
+GRAPHS = {
+    "rebuilt": (lambda: layered_step(1), lambda: layered_step(1), EQUAL),
+    "named": (lambda: of_x(gr.sin), lambda: of_x(lambda x: gr.sin(x).named("wave")), FORM),
+    "renamed": (lambda: of_x(gr.sin), lambda: of_x(gr.sin, name="z"), FORM),
+    "rewritten": (lambda: of_x(lambda x: x + x), lambda: of_x(lambda x: x * 2), FORM),
+    "fixed size": (lambda: of_x(gr.sin), lambda: of_x(gr.sin, (5, 4)), FORM),
+    "optimised step": (lambda: layered_step(1), lambda: gr.optimize(layered_step(1)), FORM),
+    "other op": (lambda: of_x(gr.sin), lambda: of_x(gr.tanh), MEANING),
+    "other shape": (lambda: of_x(gr.sin), lambda: of_x(gr.sin, ("n", 5)), MEANING),
+    "clipped": (lambda: of_x(nn.relu), lambda: of_x(nn.relu6), MEANING),
+    "weights": (lambda: chain([gr.sin]), lambda: chain([gr.sin], factor=3), MEANING),
+    "learning rate": (lambda: step(1e-3), lambda: step(2e-3), MEANING),
+    "dropout": (lambda: dropped(0.5), lambda: dropped(0.1), MEANING),
+    "swapped": (lambda: swapped(False), lambda: swapped(True), MEANING),
+    "far limit": (
+        lambda: of_x(lambda x: gr.minimum(x, 100)),
+        lambda: of_x(lambda x: gr.minimum(x, 200)),
+        UNSURE,
+    ),
+    "no finite result": (
+        lambda: of_x(lambda x: gr.log(-1 - x * x)),
+        lambda: of_x(lambda x: gr.sqrt(-1 - x * x)),
+        UNSURE,
+    ),
+}
+
+
+@pytest.mark.parametrize("case", GRAPHS)
+def test_graphs(case):
+    old, new, expected = GRAPHS[case]
+    assert verdict(old(), new()).startswith(expected)
+
+
+def test_files_that_differ_only_in_their_notes_are_not_called_equal(tmp_path):
+    old = save_nodes(tmp_path / "a.onnx", [make_node("Sin", "x", "y")])
+    model = onnx.load(old)
+    model.doc_string = "a sine"
+    onnx.save(model, tmp_path / "b.onnx")
+    assert verdict(old, tmp_path / "b.onnx").startswith(FORM)
+    assert verdict(old, old) == EQUAL
+
+
+def test_the_state_beside_a_step_counts(tmp_path):
+    for name, graph in [("a", step(0.1)), ("b", step(0.1).with_state({"w": [0.1, 0.2, 0.3]}))]:
+        gr.save(graph, tmp_path / f"{name}.onnx")
+    assert (tmp_path / "a.onnx").read_bytes() == (tmp_path / "b.onnx").read_bytes()
+    assert verdict(tmp_path / "a.onnx", tmp_path / "b.onnx").startswith(MEANING)
+
+
+def test_external_weights_count(tmp_path):
+    for name, factor in [("a", 1), ("b", 1), ("c", 2)]:
+        (tmp_path / name).mkdir()
+        nodes = [make_node("Mul", "xw", "y")]
+        path = save_nodes(tmp_path / name / "m.onnx", nodes, w=np.full(2, factor))
+        onnx.save(onnx.load(path), path, save_as_external_data=True, location="w", size_threshold=0)
+    assert verdict(tmp_path / "a/m.onnx", tmp_path / "b/m.onnx") == EQUAL
+    assert verdict(tmp_path / "a/m.onnx", tmp_path / "c/m.onnx").startswith(MEANING)
+
+
+def test_a_ratio_is_the_same_as_an_attribute_and_as_an_operand(tmp_path):
+    def with_attribute(ratio):
+        node = make_node("Dropout", "x", "y", ratio=ratio)
+        return save_nodes(tmp_path / f"{ratio}.onnx", [node], opset=10)
+
+    as_operand = save_nodes(tmp_path / "new.onnx", [make_node("Dropout", "xr", "y")], r=0.1)
+    assert verdict(with_attribute(0.1), as_operand).startswith(FORM)
+    assert verdict(with_attribute(0.1), with_attribute(0.5)).startswith(MEANING)
+
+
+def test_a_removed_node_may_have_read_a_result_that_is_gone(tmp_path):
+    nodes = [make_node("Split", "x", "ab", axis=1, num_outputs=2), make_node("Mul", "ab", "y")]
+    old = save_nodes(tmp_path / "a.onnx", nodes)
+    new = save_nodes(tmp_path / "b.onnx", [make_node("Split", "x", "y", axis=1, num_outputs=1)])
+    assert MEANING in gr.view(old, diff=new).html
+
+
+def test_nothing_is_claimed_of_a_file_that_cannot_be_imported(tmp_path):
+    old = save_nodes(tmp_path / "a.onnx", [make_node("Add", "xx", "y")])
+    new = save_nodes(tmp_path / "b.onnx", [make_node("Add", ["x", "ghost"], "y")])
+    assert verdict(old, new).startswith(UNSURE)
