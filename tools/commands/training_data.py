@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from gradir.ir import Array, Graph, OptionError, Tensor
+from gradir.ir.binding import recurrent_states
 from gradir.ir.errors import FeedError
 from gradir.tools.commands import data, flags, image_data, text_data
 from gradir.tools.commands.examples import Examples, data_inputs
@@ -54,7 +55,8 @@ def _read_arrays(inputs: Mapping[str, Tensor], args: Namespace) -> Examples:
         held_out = data.read_data(args.validation, inputs)
         held_out = data.split_held_out(held_out)[1] or held_out
     match = _match_tokens if args.loss == NEXT_TOKEN else data.match
-    return Examples(match(inputs, pool), match(inputs, held_out) if held_out else None)
+    training, validation = match(inputs, pool), match(inputs, held_out) if held_out else None
+    return Examples(training, validation, states=recurrent_states(inputs))
 
 
 def _match_tokens(inputs: Mapping[str, Tensor], pool: Mapping[str, Array]) -> dict[str, Array]:

@@ -109,7 +109,7 @@ def _is_same_size(before: Dim, after: Dim) -> bool:
     """Files give one size several names, and may fix it in one place only. But a 1 broadcasts."""
     alike = {name.text: as_dim("size") for name in names_in([before, after])}
     if isinstance(before, int) != isinstance(after, int):
-        return before != 1
+        return 1 not in (before, after)
     return always_agree(substitute(before, alike), substitute(after, alike))
 
 
