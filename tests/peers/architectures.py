@@ -183,17 +183,15 @@ def build(architecture, *, is_fresh):
     return model.eval(), inputs
 
 
-def export(model, inputs, path, *, dynamo):
-    """With default options, a dynamic batch, and sequences of any length."""
-    axes = [[0] if x.ndim > 2 else [0, 1] for x in inputs]
+def export(model, inputs, path, *, dynamo, is_dynamic=True):
+    """With default options. If it is dynamic, so are the batch and the length of sequences."""
     names = [f"x{index}" for index in range(len(inputs))]
+    axes = [[0] if x.ndim > 2 else [0, 1] for x in inputs]
+    options = {"dynamic_axes": dict(zip(names, axes, strict=True))}
     if dynamo:
         shapes = torch.export.ShapesCollection()
         for x, dynamic in zip(inputs, axes, strict=True):
             shapes[x] = dict.fromkeys(dynamic, torch.export.Dim.AUTO)
         options = {"dynamic_shapes": shapes.dynamic_shapes(model, inputs)}
-    else:
-        options = {"dynamic_axes": dict(zip(names, axes, strict=True))}
-    torch.onnx.export(
-        model, inputs, path, input_names=names, output_names=["y"], dynamo=dynamo, **options
-    )
+    options = {"input_names": names, "output_names": ["y"]} | (options if is_dynamic else {})
+    torch.onnx.export(model, inputs, path, dynamo=dynamo, verbose=False, **options)

@@ -12,7 +12,7 @@ from gradir.ir import Array
 from gradir.ir.arrays import release
 from gradir.ir.types import is_float
 from gradir.onnx.importer.weights import regularity
-from gradir.onnx.importer.weights.names import is_generated
+from gradir.onnx.importer.weights.names import is_attribute_path, is_generated
 from gradir.onnx.importer.weights.pytorch import Record
 from gradir.onnx.importer.weights.stored import Contents, Kind, Weight
 from gradir.onnx.importer.weights.uses import SLOTS, Use, find_uses
@@ -56,6 +56,9 @@ class _Classifier:
         self.uses = find_uses(contents.nodes, contents.weights, SLOTS)
         self.producers = {name: node for node in contents.nodes for name in node.outputs}
         self.is_pytorch = contents.model.producer_name == "pytorch"
+        is_newer = record or any(node.proto.name.startswith("node_") for node in contents.nodes)
+        self.names_module_tensors = self.is_pytorch and not is_newer
+        """PyTorch's older exporter gives parameters and buffers their names, and nothing else."""
         layers = [w for name, w in contents.weights.items() if Use.WEIGHT in self.uses[name]]
         self.has_initializers = any(weight.is_initializer for weight in layers)
         tables = [name for name, weight in contents.weights.items() if weight.array.ndim]
@@ -70,6 +73,8 @@ class _Classifier:
         if self.record and (decision := self._as_recorded(name, array, self.record)):
             return decision
         if not weight.is_initializer or _CONSTANT_NODE_NAME.search(name):
+            return self._of_constant_node(name, array)
+        if weight.places[0].bodies and not self.is_pytorch:  # where tools put a body's constants
             return self._of_constant_node(name, array)
         return self._by_evidence(name, array)
 
@@ -104,29 +109,29 @@ class _Classifier:
         """Some exporters keep all weights in nodes. PyTorch's do so only for frozen modules."""
         uses = self.uses[name]
         is_in_layer = bool(uses & {Use.WEIGHT, Use.BIAS})
-        is_plain = regularity.has_round_values(array) or regularity.is_uniform(array)
         if not array.ndim:
             return _CONSTANT
+        is_plain = regularity.has_round_values(array) or regularity.is_uniform(array)
+        is_ones_and_zeros = regularity.is_uniform(array) or regularity.is_mask(array)
         if self.is_pytorch and self.has_initializers:
-            is_table = (is_in_layer or Use.OTHER in uses) and not is_plain
-            return _STATE if is_table or self._is_read_by(name, "Conv") else _CONSTANT
+            is_table = Use.WEIGHT in uses and not is_ones_and_zeros
+            return _fixed("PyTorch exported it as a constant") if is_table else _CONSTANT
         if is_plain and not _has_learned_name(name):
             is_a_weight = is_in_layer or self._scales_or_shifts_norm(name)
-            is_ones_and_zeros = regularity.is_uniform(array) or regularity.is_mask(array)
             if not is_a_weight or (self.has_initializers and is_ones_and_zeros):
                 return _CONSTANT
         return self._by_evidence(name, array)
 
     def _by_evidence(self, name: str, array: Array) -> Decision:
         uses, has_weight_name = self.uses[name], bool(WEIGHT_NAME.search(name))
-        # PyTorch's older exporter gives a module's tensors their names, whatever their size.
-        is_of_module = self.is_pytorch and not self.record and not is_generated(name)
+        is_of_module = self.names_module_tensors and is_attribute_path(name)
         if not array.ndim and not is_of_module:
             return _CONSTANT
         if Use.WEIGHT not in uses:
             if STATISTIC_NAME.search(name):
                 return _STATE
-            if regularity.is_mask(array) or array.flat[0] <= regularity.MASKED_OUT < -array.size:
+            is_filling = array.size == 1 and array.item() <= regularity.MASKED_OUT
+            if is_filling or regularity.is_mask(array):
                 return _CONSTANT
         if reason := self._reason_to_fix(name, array, has_weight_name):
             return _fixed(reason)
@@ -159,8 +164,11 @@ class _Classifier:
             return "its values count up from 0"
         if is_filter and regularity.is_fixed_filter(array):
             return "its kernels are symmetric, like a blur or an edge filter"
-        if has_weight_name or regularity.is_uniform(array):
+        if has_weight_name:
             return ""
+        if regularity.is_uniform(array):
+            readers = {node.op_type for node, _ in self.contents.readers[name]}
+            return "it is where a loop starts" if readers and readers <= {"Loop", "Scan"} else ""
         if regularity.is_geometric(array):
             return "its values fall by a fixed ratio"
         if regularity.is_window(array):

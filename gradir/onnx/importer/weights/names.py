@@ -32,6 +32,11 @@ def is_generated(name: str) -> bool:
     return bool(_GENERATED.fullmatch(name))
 
 
+def is_attribute_path(name: str) -> bool:
+    """Whether it reads like `blocks.0.gain`. Tools number the values that they add."""
+    return bool(re.fullmatch(r"(\w+\.)*[^\W\d]\w*(?<!\d)", name))
+
+
 class ModuleNames:
     def __init__(self, contents: Contents, record: Record | None) -> None:
         self._contents, self._record = contents, record

@@ -64,8 +64,8 @@ def is_window(array: Array) -> bool:
     if not 8 <= array.size <= _HEAD or array.size not in array.shape:
         return False
     values = head(array)
-    is_bell = len(np.unique(values)) > 3 and values[len(values) // 2] == values.max()
-    return is_bell and any(_are_close(v, v[::-1]) for v in (values, values[1:]))
+    is_bell = len(np.unique(values)) > 3 and np.isclose(values[len(values) // 2], values.max())
+    return bool(is_bell) and any(_are_close(v, v[::-1]) for v in (values, values[1:]))
 
 
 def is_sinusoidal(array: Array) -> bool:
