@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from gradir.ir import Array, Graph
+from gradir.ir import Array, Graph, Variable
 from gradir.ops.random import COUNTER, SEED
 
 
@@ -19,6 +19,9 @@ def from_format_1(
 def _state(state: dict[str, Array], graph: Graph) -> dict[str, Array]:
     # Imported random ops had no state.
     added = {name: graph.state[name] for name in (SEED, COUNTER) if name in graph.state}
+    # What is now kept fixed by a guess may have been a constant.
+    leaves = (tensor.op for name, tensor in graph.variables.items() if name not in graph.parameters)
+    added |= {op.name: op.value for op in leaves if isinstance(op, Variable) and op.guess}
     # Buffers were trained, and so had moments.
     buffers = graph.variables.keys() - graph.parameters.keys() - graph.updates.keys()
     moments = {name for name in state if name.rpartition(".")[0] in buffers} - graph.state.keys()

@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from gradir.ir import Array, Graph, upstream
 from gradir.ir.arrays import Memory
 from gradir.ir.errors import FileError
@@ -80,7 +82,7 @@ class RunFile:
             return Position()
         checkpoint = Checkpoint.read(self.path, self._session.graph)
         if resume:
-            checkpoint.require_fit(self._session.graph, self.path)
+            self._require_fit(checkpoint)
         run = self._own_run(checkpoint)
         if not resume:
             if not run["finished"]:
@@ -120,6 +122,23 @@ class RunFile:
         """Of the state that a new session has anyway: not of what was loaded into this one."""
         names = [name for name in frozen_names(self._session.graph) if name in state]
         return {k: self._digests[k] for k in names if Memory(state[k]) == Memory(self._initial[k])}
+
+    def _require_fit(self, checkpoint: Checkpoint) -> None:
+        """An earlier release may have chosen other arrays of an imported model as parameters."""
+        graph, rules = self._session.graph, checkpoint.run.get("weight_rules", WEIGHT_RULES)
+        if rules == WEIGHT_RULES:
+            checkpoint.require_fit(graph, self.path)
+            return
+        hint = f"an earlier release began it, so load an ONNX model with weight_rules={rules}"
+        try:
+            checkpoint.require_fit(graph, self.path)
+        except FileError as error:
+            raise FileError(error.cause, hint=hint) from None
+        for name in frozen_names(graph):
+            old, new = checkpoint.state.get(name), graph.state[name]
+            if name not in graph.parameters and old is not None and not np.array_equal(old, new):
+                cause = f"the run in {self.path} trained {name!r}, which is now fixed"
+                warnings.warn(f"{cause}: {hint}", stacklevel=4)
 
     def _own_run(self, checkpoint: Checkpoint) -> Mapping[str, Any]:
         if not (run := checkpoint.run):

@@ -137,6 +137,7 @@ def whisper():
 
 def t5():
     config = hf.T5Config(vocab_size=40, d_model=16, d_kv=8, d_ff=24, num_layers=1, num_heads=2)
+    config._attn_implementation = "eager"  # the newer exporter fails on the default
     model = hf.T5ForConditionalGeneration(config)
     inputs = tokens(), tokens()
     return FirstOutput(model, "input_ids", "decoder_input_ids", use_cache=False), inputs
@@ -183,8 +184,8 @@ def build(architecture, *, is_fresh):
     return model.eval(), inputs
 
 
-def export(model, inputs, path, *, dynamo, is_dynamic=True):
-    """With default options. If it is dynamic, so are the batch and the length of sequences."""
+def export(model, inputs, path, *, dynamo):
+    """With default options. The batch and the length of sequences are dynamic."""
     names = [f"x{index}" for index in range(len(inputs))]
     axes = [[0] if x.ndim > 2 else [0, 1] for x in inputs]
     options = {"dynamic_axes": dict(zip(names, axes, strict=True))}
@@ -193,5 +194,5 @@ def export(model, inputs, path, *, dynamo, is_dynamic=True):
         for x, dynamic in zip(inputs, axes, strict=True):
             shapes[x] = dict.fromkeys(dynamic, torch.export.Dim.AUTO)
         options = {"dynamic_shapes": shapes.dynamic_shapes(model, inputs)}
-    options = {"input_names": names, "output_names": ["y"]} | (options if is_dynamic else {})
+    options |= {"input_names": names, "output_names": ["y"]}
     torch.onnx.export(model, inputs, path, dynamo=dynamo, verbose=False, **options)

@@ -40,8 +40,7 @@ def exported(architecture, dynamo, is_fresh, cache):
     exporter, state = "dynamo" if dynamo else "script", "fresh" if is_fresh else "trained"
     path = folder / f"{architecture.__name__}_{exporter}_{state}.onnx"
     if not path.exists():
-        is_dynamic = not (dynamo and architecture is architectures.t5)  # the exporter fails on it
-        architectures.export(model, inputs, path, dynamo=dynamo, is_dynamic=is_dynamic)
+        architectures.export(model, inputs, path, dynamo=dynamo)
     return model, inputs, gr.load(path)
 
 
@@ -58,7 +57,7 @@ def test_the_parameters_are_pytorchs(architecture, dynamo, is_fresh, cache):
     assert sorted(map(id, found)) == sorted(id(p) for p in model.parameters() if p.requires_grad)
     for tensor, parameter in zip(graph.parameters.values(), found, strict=True):
         assert all(named[alias] is parameter for alias in aliases(tensor) if alias in named)
-        assert tensor.size == parameter.numel() or architecture is architectures.t5
+        assert tensor.size == parameter.numel()
     if dynamo and architecture not in (architectures.whisper, architectures.spectrogram):
         assert not any(tensor.op.guess for tensor in graph.variables.values())
 
@@ -70,9 +69,9 @@ def test_a_convolution_that_took_in_its_norm_has_a_weight_and_a_bias(dynamo, is_
     assert len(graph.parameters) == len(graph.variables) == 2 * len(weights)
 
 
-# Exporters fold a norm into its convolution, a temperature into its exponential, and a table of
-# relative positions into the biases for one length. Those train in other coordinates.
-@each_but(architectures.resnet, architectures.spectrogram, architectures.t5)
+# Exporters fold a norm into its convolution, and a temperature into its exponential.
+# Those train in other coordinates.
+@each_but(architectures.resnet, architectures.spectrogram)
 def test_three_steps_match(architecture, dynamo, is_fresh, cache):
     model, inputs, graph = exported(architecture, dynamo, is_fresh, cache)
     start = model(*inputs).detach()

@@ -10,6 +10,7 @@ from gradir.onnx.importer.weights.stored import Contents, FlatNode
 
 _GENERATED = re.compile(r"(val_|_v_|const_fold_opt__|Constant_?)?\d+(_\d+)?|onnx::.*|.*_output_\d+")
 _QUANTIZED = re.compile(r"_(quantized|(DQ_)?Q\d|bnb4)$", re.IGNORECASE)
+_OF_QUANTIZED = re.compile(r"_(scale|zero_point)s?$")
 _OF_MODULE = re.compile(r"(.+)\.(weight|bias)")
 _PASSING = {"Cast", "DequantizeLinear", "Identity", "QuantizeLinear", "Transpose"}
 _PRODUCTS = {"MatMul", "FusedMatMul", "MatMulInteger", "MatMulNBits", "MatMulBnb4"}
@@ -49,6 +50,8 @@ class ModuleNames:
 
     def of(self, name: str) -> tuple[str, ...]:
         """The names that the model's source has for a weight, best first. Empty if only its own."""
+        if _OF_QUANTIZED.search(name) and is_generated(name):
+            return ()
         plain = _QUANTIZED.sub("", name)
         if self._record and (recorded := self._record.tensors_behind(plain)):
             # A tied weight has the name of one of its modules, and the others' nodes read it.
