@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from gradir.finetune.enclosed import enclosed_layer
 from gradir.finetune.layers import REARRANGING, Layer, activations_of, find_layers
-from gradir.ir import Array, Graph, GraphError, Node, Tensor
+from gradir.ir import Array, Graph, GraphError, Node, Tensor, Variable
 from gradir.ops.arithmetic import Add, Mul
 from gradir.ops.convolution import Conv
 from gradir.ops.creation import scalar_value
@@ -19,7 +20,7 @@ DOWN, UP = ".lora_A.weight", ".lora_B.weight"
 
 @dataclass(frozen=True)
 class Use:
-    """A place where an adapter's result is added to `base`, which is that of `layer`."""
+    """A place where an adapter's result is added to `base`, the result of `layer` or its weight."""
 
     addition: Node
     base: Tensor
@@ -63,7 +64,7 @@ def find_adapters(graph: Graph) -> list[Adapter]:
     adapters = []
     for module in modules:
         additions = list(_additions(graph, graph.variables[module + UP]))
-        uses = [_use(node, update, layers, activations) for node, update, _ in additions]
+        uses = [_use(graph, node, update, layers, activations) for node, update, _ in additions]
         down, up = graph.state[module + DOWN], graph.state[module + UP]
         shape, scales = (len(up), *down.shape[1:]), {scale for *_, scale in additions}
         found = [use for use in uses if use and use.layer.shape == shape]
@@ -92,11 +93,18 @@ def _additions(graph: Graph, up: Tensor) -> Iterator[tuple[Node, Tensor, float]]
 
 
 def _use(
-    addition: Node, update: Tensor, layers: Mapping[Tensor, Layer], activations: set[Tensor]
+    graph: Graph,
+    addition: Node,
+    update: Tensor,
+    layers: Mapping[Tensor, Layer],
+    activations: set[Tensor],
 ) -> Use | None:
     if not isinstance(addition.op, Add):
         return None
     y = base = addition.inputs[addition.inputs[0] is update]
+    if isinstance(base.op, Variable):
+        layer = enclosed_layer(graph, addition.outputs[0], base)
+        return Use(addition, base, layer) if layer else None
     while y not in layers and isinstance(y.op, Add | Identity):
         operands = [x for x in y.inputs if x in activations]
         if len(operands) != 1:

@@ -18,7 +18,7 @@ from gradir.ir.errors import FileError, GradirError
 from gradir.ir.types import is_float
 from gradir.onnx.importer.structure import describe, model_nodes
 from gradir.onnx.loading import ModelFile
-from gradir.ops.random import Scramble
+from gradir.onnx.opaque import RANDOM_OPS, Opaque
 from gradir.runtime import Session
 
 _OTHER_SIZES = (8, 64, 224, 1024, 16000)
@@ -127,10 +127,10 @@ def _output(index: int) -> str:
 
 
 def _without_noise(node: Node, operands: Sequence[Tensor]) -> Sequence[Tensor] | None:
-    """Random numbers depend on an element's position, so all are made equal."""
-    if not isinstance(node.op, Scramble):
+    """Without dropout's counter, import leaves random ops to onnxruntime. All give 0.5 here."""
+    if not (isinstance(node.op, Opaque) and node.op.op_type.startswith(RANDOM_OPS)):
         return None
-    return [ops.broadcast_to(ops.constant(np.uint64(1 << 62)), operands[0].shape)]
+    return [ops.full(y.shape, 0.5).astype(y.dtype) for y in node.outputs]
 
 
 def _other_sizes(graph: Graph, batch: str) -> dict[str, int]:

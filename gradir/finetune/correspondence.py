@@ -14,10 +14,11 @@ from gradir.ir import Assign, Constant, Graph, GraphError, Input, Node, Tensor, 
 from gradir.ir.effects import value_operands
 from gradir.onnx.importer.structure import all_nodes, reads
 from gradir.onnx.loading import ModelFile
+from gradir.onnx.opaque import RANDOM_OPS
 
 _INFERENCE: Mapping[str, Any] = {"batch_norm": "inference", "dropout": "off"}
 _OTHER_MODES = (_INFERENCE, {"batch_norm": "inference"}, {"batch_norm": "training"})
-_WITH_MODES = ("BatchNormalization", "Dropout")
+_WITH_MODES = ("BatchNormalization", "Dropout", *RANDOM_OPS)
 
 
 class Correspondence:
@@ -34,11 +35,11 @@ class Correspondence:
         """The positions of the nodes that the graph has in inference mode, and the file has not."""
         self.added: set[Node] = set()
         """The nodes that the file lacks."""
+        self.places = file.places
         self._reference, self._graph, self._nodes = reference, graph, file.model.graph.node
         self._in_mode = cache(lambda index: Reference.of(file, **_OTHER_MODES[index]).like(graph))
         self._producers = {y: i for i, node in enumerate(self._nodes) for y in node.output if y}
-        places = file.places
-        self._places = {p.value for found in places.values() for p in found if not p.bodies}
+        self._places = {p.value for found in self.places.values() for p in found if not p.bodies}
         self._taken: dict[str, Tensor] = {}
         for name, state in graph.variables.items():
             if name in self._places:
@@ -88,7 +89,7 @@ class Correspondence:
     def _references_for(self, node: NodeProto) -> Iterator[tuple[Reference, bool]]:
         """A graph may have been loaded with another mode for its norms and its dropout."""
         yield self._reference, False
-        if any(part.op_type in _WITH_MODES for part in all_nodes([node])):
+        if any(part.op_type.startswith(_WITH_MODES) for part in all_nodes([node])):
             for index, mode in enumerate(_OTHER_MODES):
                 yield self._in_mode(index), mode["batch_norm"] == "inference"
 

@@ -139,6 +139,8 @@ class FreedFile:
         batched = [name for name in reads(node) if name in self.layouts]
         try:
             layout = self._adapt(node) if batched else None
+            if not batched and node.op_type.startswith(("Random", "Bernoulli")):
+                self._draw_for_each(node)
             results = self._frame.build(node, Origins().of(node))
         except GradirError as error:
             cause = error.cause.removeprefix(f"{describe(node)} ({node.op_type}): ")
@@ -286,6 +288,20 @@ class FreedFile:
         size = 1 if node.op_type == "Expand" else x.shape[axis]
         if stated[place] == self._at_old_size(x.shape)[axis] != size:
             self._set_operand(node, slot, dims_tensor(replace_at(tuple(stated), place, size)))
+
+    def _draw_for_each(self, node: NodeProto) -> None:
+        """Noise of a fixed shape would broadcast, and give all examples the same."""
+        noise = self.original.tensors[node.output[0]]
+        if noise.shape[:1] != (self.size,):
+            return
+        if node.input:
+            like = self._spread(self._tensors[node.input[0]], Layout(0))
+        else:
+            like = ops.zeros((self._batch, *noise.shape[1:]), noise.dtype)
+            node.op_type += "Like"
+            node.input.append("")
+            editing.set_attributes(node, shape=None)
+        self._set_operand(node, 0, like)
 
     def _spare_batch(self, node: NodeProto) -> None:
         """Told no axes, Squeeze would take that of a batch of one too."""

@@ -32,12 +32,14 @@ from gradir.ir import (
     Variable,
     derived_from,
     transform,
+    upstream,
 )
 from gradir.ir.arrays import frozen_copy
 from gradir.ir.errors import suggest
 from gradir.ir.graph import require_graph
 from gradir.ir.options import require_count
 from gradir.ops.convolution import Conv
+from gradir.ops.gather import Take
 from gradir.ops.quantization import before_quantization
 from gradir.ops.shape import Reshape, Transpose
 from gradir.ops.slicing import Slice, replace_at
@@ -71,6 +73,8 @@ def replace_head(model: Graph, classes: int, *, output: str | None = None, seed:
             pairs = zip(node.inputs, operands, strict=True)
             return [_renewed(node, [new if old in activations else bias for old, new in pairs])]
         try:
+            if classes != layer.shape[0] and _looks_up_class(node, layer):
+                raise ShapeError(f"it looks each up in a table of {layer.shape[0]} labels")
             return resized(node, operands)
         except ShapeError as error:
             cause = f"what follows the last layer cannot take {classes} classes: {error.cause}"
@@ -89,6 +93,14 @@ def uniform_by_fan_in(shape: Sequence[int], name: str, seed: int) -> Array:
     """PyTorch's initial weights for a layer of `shape`, which has the outputs first."""
     bound = 1 / math.sqrt(math.prod(shape[1:]))
     return np.random.default_rng([seed, zlib.crc32(name.encode())]).uniform(-bound, bound, shape)
+
+
+def _looks_up_class(node: Node, layer: Layer) -> bool:
+    """Whether it gives the label of the best class, as scikit-learn's classifiers do."""
+    if not isinstance(node.op, Take) or node.inputs[0].size != layer.shape[0]:
+        return False
+    table, index = (upstream([x], stop=[layer.x]) for x in node.inputs)
+    return layer.node in index and layer.node not in table
 
 
 def _renewed(node: Node, operands: Sequence[Tensor]) -> Tensor:

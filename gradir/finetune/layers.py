@@ -87,18 +87,33 @@ def find_layers(graph: Graph) -> list[Layer]:
     activations = activations_of(graph)
     layers = []
     for node in graph.nodes:
-        for side in (1, 0) if isinstance(node.op, MatMul) else (1,) * isinstance(node.op, Conv):
-            weight, stored = node.inputs[side], stored_weight(node.inputs[side])
-            is_matrix = weight.ndim == 2 or isinstance(node.op, Conv)
-            is_fixed = weight.type.is_float and weight.type.is_static
-            if (
-                stored is not None
-                and is_matrix
-                and is_fixed
-                and node.inputs[1 - side] in activations
-            ):
+        for side in weight_sides(node):
+            stored = stored_weight(node.inputs[side])
+            if stored is not None and node.inputs[1 - side] in activations:
                 layers.append(Layer(node, side, stored))
     return layers
+
+
+def weight_sides(node: Node) -> list[int]:
+    """The operands of `node` that have the type of a layer's weight."""
+    if isinstance(node.op, MatMul):
+        sides = [side for side in (1, 0) if node.inputs[side].ndim == 2]
+    else:
+        sides = [1] if isinstance(node.op, Conv) else []
+    return [s for s in sides if node.inputs[s].type.is_float and node.inputs[s].type.is_static]
+
+
+def has_later_product(graph: Graph, tensor: Tensor) -> bool:
+    """Whether `tensor` reaches a matrix product or a convolution that has a weight."""
+    reached, seen = [tensor], set[Node]()
+    for x in reached:
+        for node in (node for node in graph.consumers[x] if node not in seen):
+            weights = (node.inputs[side] for side in weight_sides(node))
+            if any(not rearrangements(w)[0].inputs or stored_codes(w) is not None for w in weights):
+                return True
+            seen.add(node)
+            reached += node.outputs
+    return False
 
 
 def activations_of(graph: Graph) -> set[Tensor]:
@@ -148,9 +163,11 @@ def last_layers(layers: Sequence[Layer], outputs: Iterable[Tensor]) -> list[Laye
 
 
 def heads(graph: Graph, layers: Sequence[Layer]) -> dict[str, Layer]:
-    """For each output that is made from the result of a single layer, that layer."""
+    """For each output that is made from a single layer which no other follows, that layer."""
     found = {name: last_layers(layers, [y]) for name, y in graph.outputs.items()}
-    return {name: last[0] for name, last in found.items() if len(last) == 1}
+    single = {name: last[0] for name, last in found.items() if len(last) == 1}
+    # A decoder also gives its keys and values, which later layers read.
+    return {name: x for name, x in single.items() if not has_later_product(graph, x.product)}
 
 
 def free_name(name: str, taken: Iterable[str]) -> str:

@@ -11,6 +11,7 @@ import numpy as np
 
 from gradir import ops
 from gradir.finetune.adapters import DOWN, UP, adapter_modules
+from gradir.finetune.enclosed import EnclosedHead, EnclosedLayer, enclosed_layers, is_flipped
 from gradir.finetune.head import is_new_head, uniform_by_fan_in
 from gradir.finetune.layers import (
     Layer,
@@ -74,15 +75,14 @@ def add_lora(
     kept = {model.variables[x] for x in select_tensors(patterns, model.variables, "parameter")}
     kept.update(filter(is_new_head, model.parameters.values()))
     existing = adapter_modules(model)
-    kept.update(model.variables[module + end] for module in existing for end in (DOWN, UP))
     own = {model.variables[module + end] for module in existing for end in (DOWN, UP)}
-    layers = [layer for layer in find_layers(model) if layer.stored not in own]
+    layers = [x for x in [*find_layers(model), *enclosed_layers(model)] if x.stored not in own]
     chosen = _default_targets(model, layers) if targets is None else _matching(layers, targets)
     for module in {layer.module for layer in chosen}.intersection(existing):
         if (present := model.variables[module + DOWN].shape[0]) != rank:
             raise OptionError(f"{module!r} has an adapter already, of rank {present}")
     chosen = [layer for layer in chosen if layer.module not in existing]
-    return _with_adapters(model, _parameters(chosen, rank, seed), alpha / rank, kept)
+    return _with_adapters(model, _parameters(chosen, rank, seed), alpha / rank, kept | own)
 
 
 def was_frozen(state: Tensor) -> bool:
@@ -97,7 +97,9 @@ def _default_targets(model: Graph, layers: Sequence[Layer]) -> list[Layer]:
         return is_weight and not is_new_head(stored)
 
     learned, last = list(filter(is_learned, layers)), set(heads(model, layers).values())
-    inner = [layer for layer in learned if layer not in last]
+    inner = [
+        layer for layer in learned if layer not in last and not isinstance(layer, EnclosedHead)
+    ]
     products = [layer for layer in inner if not layer.is_convolution]
     convolutions = [layer for layer in inner if getattr(layer.node.op, "groups", 0) == 1]
     if not learned:
@@ -148,13 +150,18 @@ def _with_adapters(
     model: Graph, parameters: Mapping[Layer, _Pair], scale: float, kept: set[Tensor]
 ) -> Graph:
     activations = activations_of(model)
-    layers = {layer.node: layer for layer in parameters}
-    ends = {layer: _last_node(model, layer, activations) for layer in parameters}
+    enclosed = {x.stored.node: x for x in parameters if isinstance(x, EnclosedLayer)}
+    layers = {x.node: x for x in parameters if not isinstance(x, EnclosedLayer)}
+    ends = {layer: _last_node(model, layer, activations) for layer in layers.values()}
     updates: dict[Node, Tensor] = {}
 
     def adapted(node: Node, operands: Sequence[Tensor]) -> Sequence[Tensor] | None:
         if isinstance(node.op, Variable):
-            return _with_trainable(node, node.outputs[0] in kept)
+            state = _with_trainable(node, node.outputs[0] in kept)
+            if inner := enclosed.get(node):
+                with derived_from(_origin(inner)):
+                    return [state + _weight_update(inner, *parameters[inner], scale)]
+            return [state]
         if layer := layers.get(node):
             with derived_from(_origin(layer)):
                 x = before_quantization(operands[1 - layer.side])
@@ -167,7 +174,7 @@ def _with_adapters(
         y.name = base.name
         return [y]
 
-    return transform(model, adapted)
+    return transform(model, adapted, keep_state=False)
 
 
 def _last_node(model: Graph, layer: Layer, activations: set[Tensor]) -> Node:
@@ -175,12 +182,12 @@ def _last_node(model: Graph, layer: Layer, activations: set[Tensor]) -> Node:
     return (not layer.product.name and bias_addition(model, layer, activations)) or layer.node
 
 
-def _with_trainable(node: Node, trainable: bool) -> Sequence[Tensor] | None:
+def _with_trainable(node: Node, trainable: bool) -> Tensor:
     assert isinstance(node.op, Variable)
     if node.op.trainable == trainable or not node.outputs[0].type.is_float:
-        return None
+        return node.outputs[0]
     with derived_from(dataclasses.replace(node.origin, call=_CALL)):
-        return [dataclasses.replace(node.op, trainable=trainable)()]
+        return dataclasses.replace(node.op, trainable=trainable)()
 
 
 def _update(layer: Layer, x: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
@@ -196,6 +203,13 @@ def _update(layer: Layer, x: Tensor, down: Tensor, up: Tensor, scale: float) -> 
         hidden = op(x, down if op.groups == 1 else filters.reshape(-1, *down.shape[1:]))
         y = Conv(Window(ones, ones, ones, ((0, 0),) * len(ones)), op.groups)(hidden, up)
     return y.astype(layer.product.dtype)
+
+
+def _weight_update(layer: Layer, down: Tensor, up: Tensor, scale: float) -> Tensor:
+    """A body takes the adapted weight whole, which costs the gradient of all its elements."""
+    rank, stored = down.shape[0], layer.stored
+    update = (up * scale).reshape(-1, rank) @ down.reshape(rank, -1)
+    return (update.T if is_flipped(layer) else update).reshape(stored.shape).astype(stored.dtype)
 
 
 def _origin(layer: Layer) -> Origin:

@@ -84,7 +84,8 @@ def _copy_of(stored: Tensor, name: str) -> Tensor:
 
 def _is_tied(model: Graph, adapter: Adapter) -> bool:
     """Whether anything but the adapter's layers reads the elements that it would change."""
-    own, weight = {use.layer.node for use in adapter.uses}, adapter.layer.weight
+    own = {node for use in adapter.uses for node in (use.layer.node, use.addition)}
+    weight = adapter.layer.weight
     others = [x for x, reader in _readers(model, adapter.layer.stored) if reader not in own]
     if not others or not any(isinstance(x.op, Slice) for x in rearrangements(weight)):
         return bool(others)

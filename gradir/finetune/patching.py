@@ -32,7 +32,7 @@ def fitted_to(file: ModelFile, graph: Graph) -> tuple[ModelFile, Reference]:
         before = Reference.of(file).like(graph)
     model = editing.copy_of(file.model)
     editing.declare_changes(model.graph.input, before.types, _types(graph.inputs))
-    _patch_weights(model, file, before, graph)
+    _patch_weights(model, before, graph)
     for node in model.graph.node:
         _patch_window(node, opsets_of(model).get("", 0), before, graph)
         _patch_shape(node, model, before, graph)
@@ -61,21 +61,23 @@ def _types(tensors: Mapping[str, Tensor]) -> dict[str, TensorType]:
     return {name: tensor.type for name, tensor in tensors.items()}
 
 
-def _patch_weights(model: ModelProto, file: ModelFile, before: Reference, graph: Graph) -> None:
-    for place in (place for places in file.places.values() for place in places):
-        old, new = before.tensors.get(place.value), graph.named_tensors.get(place.value)
-        if old is None or new is None or old.type == new.type or place.bodies:
+def _patch_weights(model: ModelProto, before: Reference, graph: Graph) -> None:
+    """Those of a new head, so that import finds its shapes."""
+    initializers = [tensor.name for tensor in model.graph.initializer]
+    for name in dict.fromkeys([*initializers, *graph.variables]):
+        old, new = before.tensors.get(name), graph.named_tensors.get(name)
+        if old is None or new is None or old.type == new.type:
             continue
         is_resized = (old.dtype, old.ndim) == (new.dtype, new.ndim)
         if is_resized and isinstance(rearrangements(new)[0].op, Variable):
             for alias in model.graph.node:  # it would change along with what it is a copy of
-                if alias.op_type == "Identity" and alias.input[0] == place.value:
-                    _detach_copy(model, alias, before)
+                if alias.op_type == "Identity" and alias.input[0] == name:
+                    _detach_copy(alias, before)
             (value,) = evaluate_tensors([new], {})
-            editing.store(model.graph, numpy_helper.from_array(value, place.value))
+            editing.store(model.graph, numpy_helper.from_array(value, name))
 
 
-def _detach_copy(model: ModelProto, alias: NodeProto, before: Reference) -> None:
+def _detach_copy(alias: NodeProto, before: Reference) -> None:
     copy = before.tensors.get(name := alias.output[0])
     if copy is not None and isinstance(copy.op, Variable | Constant):
         alias.CopyFrom(

@@ -75,6 +75,19 @@ def _require_known_to_peft(adapter: Adapter) -> None:
             f"PEFT adapts the grouped convolution {adapter.module!r} in another way",
             hint="leave it out of the targets, or use write_back",
         )
+    if adapter.layer.is_convolution and _has_taken_in_norm(adapter.layer):
+        raise GraphError(
+            f"the exporter has folded a batch norm into {adapter.module!r}, "
+            "so its adapter does not fit PyTorch's module",
+            hint="leave it out of the targets, or use write_back",
+        )
+
+
+def _has_taken_in_norm(convolution: Layer) -> bool:
+    """The older exporter then renames the weight, and the newer one gives the norm's scope."""
+    module, scope = convolution.module, convolution.node.origin.scope
+    is_in_module = not scope or scope.endswith(module.rpartition(".")[2])
+    return not (is_in_module and str(convolution.stored.name).startswith(f"{module}.weight"))
 
 
 def _config(adapters: Sequence[Adapter], root: str) -> dict[str, Any]:

@@ -146,7 +146,7 @@ class Rewriting:
         for name, tensor in (self._copies_of(changed) | changed).items():
             self._store(proto, name, tensor)
         written = {*self._found.kept, *(y for node in self._found.added for y in node.outputs)}
-        places = self._file.places
+        places = self._found.places
         for name, old in self._reference.graph.variables.items():
             new = self._graph.variables.get(name)
             if new is None or new.type != old.type or name in (SEED, COUNTER):

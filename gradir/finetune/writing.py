@@ -7,8 +7,11 @@ import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from onnx import ModelProto
+
 from gradir.files import PathLike, require_writable, write_atomically
 from gradir.finetune.adapters import find_adapters
+from gradir.finetune.head import is_new_head
 from gradir.finetune.merging import merge_lora, take_out_adapters
 from gradir.finetune.patching import fitted_to
 from gradir.finetune.rewriting import Rewriting
@@ -62,6 +65,7 @@ def write_back(
     fitted, reference = fitted_to(file, graph)
     stubs = Stubs(file.path.parent)
     proto = Rewriting(fitted, reference, graph, merged, stubs).run()
+    _drop_stale_class_names(proto, graph)
     editing.set_metadata(proto, entries)
     weights = external_files(file.model, file.path.parent)
     contents = serialize(proto, path, stubs, external=bool(weights))
@@ -69,6 +73,12 @@ def write_back(
         if any(source.exists() and target.samefile(source) for source in weights):
             raise FileError(f"writing {target} would overwrite the weights of {file.path}")
     write_atomically(contents)
+
+
+def _drop_stale_class_names(proto: ModelProto, graph: Graph) -> None:
+    if any(map(is_new_head, graph.variables.values())):
+        keys = [entry.key for entry in proto.metadata_props]
+        editing.remove_where(proto.metadata_props, [key == CLASS_NAMES_KEY for key in keys])
 
 
 def _feeds_state(file: ModelFile) -> bool:
@@ -80,7 +90,10 @@ def _feeds_state(file: ModelFile) -> bool:
 def _save_anew(file: ModelFile, model: Graph, path: Path, entries: Mapping[str, str]) -> None:
     """The nodes, opset and types of gradir's own file are what it writes in any case."""
     declarations = file.declarations
-    declarations = dataclasses.replace(declarations, metadata={**declarations.metadata, **entries})
+    metadata = dict(declarations.metadata)
+    if any(map(is_new_head, model.variables.values())):
+        metadata.pop(CLASS_NAMES_KEY, None)
+    declarations = dataclasses.replace(declarations, metadata=metadata | dict(entries))
     graph = merge_lora(model) if find_adapters(model) else model
     save(expand_for_onnx(graph), path, CPU, declarations)
 

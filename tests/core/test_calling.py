@@ -76,6 +76,13 @@ def test_each_call_and_each_run_has_its_own_masks(reloaded, tmp_path):
     np.testing.assert_array_equal(run(build(), feeds)["second"], got["second"])
 
 
+def test_each_call_draws_its_own_noise():
+    x = gr.input("x", (5,))
+    model = gr.Graph({"y": x + gr.random.normal((5,))})
+    ys = gr.stack([model.outputs["y"], model({"x": x})["y"], model({"x": x})["y"]])
+    assert np.unique(run(gr.Graph({"ys": ys}), {"x": np.zeros(5)})["ys"]).size == 15
+
+
 def test_each_step_of_a_scan_has_its_own_masks():
     model, xs = noisy(), gr.input("xs", (2, 8, 64))
     _, ys = gr.scan(lambda _, x: (None, model({"x": x})["y"]), None, xs)

@@ -100,6 +100,15 @@ def test_a_squeeze_of_all_axes_keeps_the_batch(tmp_path):
     written_back(path, model, {"x": x[:1]})
 
 
+def test_each_example_gets_its_own_noise(tmp_path):
+    text = "g (float[1,6] x) => (float[1,6] y) { n = RandomNormal<shape=[1,6]>() y = Add(x, n) }"
+    path, feeds = saved(tmp_path, text), {"x": np.zeros((3, 6), "float32")}
+    model = gr.load(path, dynamic_batch=True)
+    assert np.unique(run(model, feeds)["y"]).size == 18
+    gr.finetune.write_back(path, model, tmp_path / "tuned.onnx")
+    assert np.unique(run_in_onnxruntime(str(tmp_path / "tuned.onnx"), feeds)["y"]).size == 18
+
+
 def test_a_head_and_adapters_on_a_freed_batch_keep_the_nodes(tmp_path):
     text = """g (float[1,2,4,4] x) => (float[1,5] y) {
         h = Conv(x, w) p = GlobalAveragePool(h) f = Reshape(p, s) y = Gemm(f, v, b) }"""

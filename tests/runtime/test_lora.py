@@ -3,12 +3,14 @@
 import json
 
 import numpy as np
+import onnx
 import pytest
 from safetensors.numpy import load_file
 
 import gradir as gr
 from gradir import nn, optim
 from gradir.finetune import add_lora, merge_lora, replace_head, save_adapter
+from gradir.ir.caches import without_caches
 from tests.support.finetuning import assert_same, normal, op_types, run, saved, tuned, written_back
 
 A, B = "w.lora_A.weight", "w.lora_B.weight"
@@ -136,6 +138,42 @@ def test_adapters_merge_after_calls_and_a_round_trip(tmp_path):
     assert not any("lora" in name for name in merged.state)
     assert_same(run(merged, feeds), run(twice, feeds))
     written_back(tmp_path / "twice.onnx", twice, feeds)
+
+
+def test_layers_in_the_branches_of_a_merged_decoder(tmp_path):
+    def branch(name, activation):
+        return f"""{name} () => (float[3,4] r) {{ a = Gemm<transB=1>(x, w) b = {activation}(a)
+            c = MatMul(b, v) d = Tanh(c) r = MatMul(d, head) }}"""
+
+    text = f"""g (float[3,6] x, bool flag) => (float[3,4] y) {{
+        y = If<then_branch = {branch("p", "Tanh")}, else_branch = {branch("q", "Sin")}>(flag) }}"""
+    path = saved(tmp_path, text, w=normal(6, 6), v=normal(6, 6), head=normal(6, 4))
+    model = gr.load(path)
+    adapted = tuned(add_lora(model, rank=2))
+    assert {name.partition(".")[0] for name in adapted.parameters} == {"w", "v"}
+    state = adapted.state
+    w, v = (2 * state[f"{k}.lora_B.weight"] @ state[f"{k}.lora_A.weight"] for k in "wv")
+    expected = model.with_state({"w": state["w"] + w, "v": state["v"] + v.T})
+    for flag in (True, False):
+        feeds = {"x": normal(3, 6), "flag": np.array(flag)}
+        assert_same(run(adapted, feeds), run(expected, feeds))
+        assert op_types(written_back(path, adapted, feeds)) == ["If"]
+
+
+def test_a_decoder_keeps_its_caches_and_its_keys_get_adapters(tmp_path):
+    text = """g (float[n,s,6] x, float[n,past,6] "past_key_values.0.key")
+        => (float[n,s,4] y, float[n,?,6] present) {
+        k = MatMul(x, w) present = Concat<axis=1>("past_key_values.0.key", k)
+        t = Transpose<perm=[0,2,1]>(present) a = MatMul(x, t) p = Softmax(a) h = MatMul(p, present)
+        o = MatMul(h, v) y = MatMul(o, head) }"""
+    path = saved(tmp_path, text, w=normal(6, 6), v=normal(6, 6), head=normal(6, 4))
+    adapted = tuned(add_lora(gr.load(path), rank=2))
+    assert {name.partition(".")[0] for name in adapted.parameters} == {"w", "v"}
+    feeds = {"x": normal(2, 3, 6), "past_key_values.0.key": normal(2, 5, 6)}
+    whole = written_back(path, adapted, feeds)
+    assert op_types(whole) == op_types(path)
+    gr.finetune.write_back(path, without_caches(adapted), tmp_path / "bare.onnx")
+    assert onnx.load(tmp_path / "bare.onnx") == whole
 
 
 MICROSOFT = ', "com.microsoft": 1'

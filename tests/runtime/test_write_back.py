@@ -120,6 +120,8 @@ def test_a_new_head_keeps_the_nodes_and_takes_class_names(tmp_path):
         d.dim_param or d.dim_value for d in written.graph.output[0].type.tensor_type.shape.dim
     ] == ["n", 3]
     assert json.loads(written.metadata_props[0].value) == ["é", "b", "c"]
+    named = path.with_name("tuned.onnx").rename(tmp_path / "named.onnx")
+    assert not written_back(named, replace_head(gr.load(named), 4), X).metadata_props
     with pytest.raises(gr.OptionError, match="a name for each class"):
         write_back(path, model, tmp_path / "x.onnx", class_names=["a", "b"])
 
@@ -161,6 +163,8 @@ def test_a_model_without_one_head_is_refused(tmp_path):
     assert replace_head(gr.Graph({"p": a, "q": b}), 3, output="q").outputs["q"].shape == (3, 3)
     with pytest.raises(gr.GraphError, match="cannot take 3 classes"):
         replace_head(gr.Graph({"y": a[:, 1:]}), 3)
+    with pytest.raises(gr.GraphError, match="a table of 4 labels"):
+        replace_head(gr.Graph({"y": gr.take(gr.constant([2, 3, 5, 7]), gr.argmax(a, 1))}), 3)
 
 
 CHANGES = {
