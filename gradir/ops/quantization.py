@@ -16,6 +16,7 @@ import numpy as np
 from gradir.ir import (
     Array,
     Composite,
+    Constant,
     DType,
     DTypeError,
     Emitter,
@@ -36,6 +37,7 @@ from gradir.ir.scalars import Binary, Convert, index_value
 from gradir.ir.types import broadcast_shapes, require_kind
 from gradir.ops.arithmetic import Add, Div, Maximum, Minimum, Mul, Round, Sub, clip
 from gradir.ops.elementwise import Cast
+from gradir.ops.gather import Take
 from gradir.ops.statistics import widened
 
 INT8: DType = np.dtype(np.int8)
@@ -183,6 +185,10 @@ def without_rounding(graph: Graph) -> Graph:
 def stored_codes(weight: Tensor) -> Tensor | None:
     """The state that `weight` is dequantised from, if it is."""
     decoded = _rearranged_from(weight)
+    if isinstance(decoded.op, Mul):  # uneven levels are looked up, and then scaled
+        match _rearranged_from(decoded.inputs[0]):
+            case Tensor(Take(), [Tensor(Constant()), codes]):
+                decoded = _rearranged_from(codes)
     if not isinstance(decoded.op, Dequantize | Unpack):
         return None
     while isinstance(decoded.op, Dequantize | Unpack):

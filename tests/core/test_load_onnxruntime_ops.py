@@ -15,6 +15,7 @@ from tests.support.single_nodes import BATCH as B
 from tests.support.single_nodes import LENGTH as S
 from tests.support.single_nodes import (
     Stored,
+    assert_matches_in_float16,
     assert_matches_onnxruntime,
     each_case,
     integers,
@@ -295,6 +296,38 @@ CASES = {
 @each_case(CASES)
 def test_values_and_gradients_match_onnxruntime(case):
     assert_matches_onnxruntime(*case)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "Attention with a bias",
+        "MultiHeadAttention with a past",
+        "GroupQueryAttention, interleaved",
+        "GroupQueryAttention with a bias and a cap",
+        "GroupQueryAttention with sinks",
+        "RotaryEmbedding",
+        "SkipLayerNormalization",
+        "SimplifiedLayerNormalization",
+        "FastGelu with a bias",
+    ],
+)
+def test_float16(name):
+    assert_matches_in_float16(*CASES[name])
+
+
+def test_heads_may_have_a_named_size():
+    model, feeds = multi_head()
+    model = copy.deepcopy(model)
+    for value in model.graph.input:
+        value.type.tensor_type.shape.dim[2].dim_param = "hidden"
+    assert_matches_onnxruntime(model, feeds)
+
+
+def test_a_layer_norm_from_before_its_opset():
+    model, feeds = node("LayerNormalization", ROWS, normal(12), normal(12))
+    model.opset_import[0].version = 11
+    assert_matches_onnxruntime(model, feeds)
 
 
 def spelled_out(case, text):

@@ -8,6 +8,7 @@ import pytest
 from onnx import TensorProto, helper
 
 import gradir as gr
+from gradir.onnx.importer import import_model
 from gradir.ops.products import MatMul
 from gradir.ops.quantization import Dequantize, before_quantization, stored_codes
 from tests.support.checks import assert_all_close, assert_close
@@ -16,6 +17,7 @@ from tests.support.single_nodes import BATCH as B
 from tests.support.single_nodes import LENGTH as S
 from tests.support.single_nodes import (
     Stored,
+    assert_matches_in_float16,
     assert_matches_onnxruntime,
     each_case,
     graph_of,
@@ -337,7 +339,24 @@ def test_dynamic_quantization_of_zeros_is_finite():
     assert_all_close(run(translated(model), feeds), run_in_onnxruntime(model, feeds))
 
 
-def test_an_op_without_a_rule_on_codes_is_said_to_cut_the_gradient(tmp_path):
-    onnx.save(around("BitwiseNot", ROWS, ROWS)[0], tmp_path / "m.onnx")
-    with pytest.warns(UserWarning, match="BitwiseNot reads quantised activations"):
-        gr.load(tmp_path / "m.onnx")
+@pytest.mark.parametrize(
+    ("op", "options"), [("BitwiseNot", {}), ("Abs", {}), ("Cast", {"to": TensorProto.INT64})]
+)
+def test_any_other_op_on_codes_is_said_to_cut_the_gradient(op, options):
+    with pytest.warns(UserWarning, match=f"{op} reads quantised activations"):
+        import_model(around(op, ROWS, ROWS, result="numbers", **options)[0])
+
+
+def test_an_optimized_gradient_is_saved_and_loaded_with_packed_weights(tmp_path):
+    model, feeds = WEIGHTS["4 bits with a ragged block"]
+    graph = translated(model)
+    both = gr.Graph({"dx": gr.gradients(gr.sin(graph.outputs["y0"]), graph.inputs["x0"])})
+    gr.save(gr.optimize(both, device="cpu"), path := tmp_path / "saved.onnx")
+    again = gr.load(path)
+    assert sum(isinstance(n.op, Dequantize) for n in again.nodes) == 2
+    assert_all_close(run_in_onnxruntime(path, feeds), run(both, feeds))
+    assert_all_close(run(again, feeds), run(both, feeds))
+
+
+def test_float16_weights_of_4_bits():
+    assert_matches_in_float16(*WEIGHTS["4 bits with a ragged block"])

@@ -1,5 +1,6 @@
 """Models of one node, checked against onnxruntime's values and its finite differences."""
 
+import copy
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,9 +12,10 @@ from onnx import helper, numpy_helper
 import gradir as gr
 from gradir.onnx.importer import import_model
 from gradir.onnx.opaque import Opaque
-from tests.support.checks import assert_close
+from tests.support.checks import assert_all_close, assert_close
 from tests.support.onnx_models import open_in_onnxruntime
 
+FLOAT, FLOAT16 = onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16
 BATCH, LENGTH = 2, 5
 """Fed axes of these sizes are declared with names."""
 _NAMES = {BATCH: "batch", LENGTH: "length"}
@@ -141,6 +143,25 @@ def assert_matches_onnxruntime(model, feeds, reference=None, tolerance=2e-5):
 
     for name in floats:
         assert agrees(name) or agrees(name), name  # a step may cross a kink
+
+
+def assert_matches_in_float16(model, feeds):
+    """With all floats halved, its first result and that one's gradient stay near the same."""
+    half = copy.deepcopy(model)
+    for kind in (value.type.tensor_type for value in half.graph.input):
+        kind.elem_type = kind.elem_type if kind.elem_type != FLOAT else FLOAT16
+    for tensor in (tensor for tensor in half.graph.initializer if tensor.data_type == FLOAT):
+        array = numpy_helper.to_array(tensor).astype("float16")
+        tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))
+
+    def results(graph):
+        y = graph.outputs["y0"]
+        both = {"y": y, "dx": gr.gradients(gr.sin(y), graph.inputs["x0"])}
+        return run(gr.Graph(both, inputs=graph.inputs.values()), feeds)
+
+    found = results(translated(half))
+    assert found["y"].dtype == "float16"
+    assert_all_close(found, results(translated(model)), 5e-3)
 
 
 def _sizes(graph, feeds):

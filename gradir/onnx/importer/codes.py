@@ -31,17 +31,14 @@ def warn_of_lost_gradient(
 ) -> None:
     """For a node that reads quantised activations, if its results are out of a gradient's reach."""
     dtypes = {x.dtype for x in inputs if isinstance(x, Tensor) and is_quantized(x)}
-    for y in results if dtypes else ():
-        if (
-            isinstance(y, Tensor)
-            and (isinstance(y.op, Opaque) or y.dtype in dtypes)
-            and not is_quantized(y)
-        ):
-            return warnings.warn(
-                f"{op_type} reads quantised activations, and passes no gradient back to them",
-                stacklevel=2,
-            )
-    return None
+
+    def is_lost(y: Tensor) -> bool:
+        holds_codes = y.dtype in dtypes or (isinstance(y.op, Cast) and y.dtype.kind in "iu")
+        return isinstance(y.op, Opaque) or (holds_codes and not is_quantized(y))
+
+    if dtypes and any(isinstance(y, Tensor) and is_lost(y) for y in results):
+        message = f"{op_type} reads quantised activations, and passes no gradient back to them"
+        warnings.warn(message, stacklevel=2)
 
 
 def _float_codes(codes: Tensor) -> Tensor:

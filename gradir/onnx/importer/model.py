@@ -55,6 +55,7 @@ def import_model(
     """The graph of a model, whose external data and state file lie beside `path`.
 
     `tensors` is filled with what each of the file's values became, even one that is folded away.
+    For codes below 8 bits, that is the state which holds them packed.
     """
     require_choice("batch_norm", batch_norm, BATCH_NORM_MODES)
     updates = update_statistics or batch_norm == "training"
@@ -64,11 +65,14 @@ def import_model(
         importing.frame.source.guesses = guesses
         if importing.declared is None and weight_rules == conventions.WEIGHT_RULES:
             importing.frame.source.attribute_weights = attribute_weights(model.graph)
-        graph = importing.run(weights_of(model, path, weight_rules))
+        weights = weights_of(model, path, weight_rules)
+        graph = importing.run(weights)
         if tensors is not None:
-            tensors.update(
-                {k: x for k, x in importing.frame.values.items() if isinstance(x, Tensor)}
-            )
+            packed = {
+                k: x for k, x in importing.variables.items() if k in weights and weights[k].packed
+            }
+            values = {**importing.frame.values, **packed}
+            tensors.update({k: x for k, x in values.items() if isinstance(x, Tensor)})
         return graph
 
     return with_guesses(attempt)

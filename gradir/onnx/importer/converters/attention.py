@@ -224,7 +224,10 @@ def _attend(
     sinks: Tensor | None = None,
 ) -> Tensor:
     """(batch, queries, hidden). A head's sink is the score of one more key, whose value is 0."""
-    op = Attention(node["scale"] or 1 / math.sqrt(int(q.shape[3])), causal)
+    scale, size = node["scale"], q.shape[3]
+    if not scale and not isinstance(size, int):
+        q, scale = q / ops.sqrt(ops.constant(size, q.dtype)), 1.0
+    op = Attention(scale or 1 / math.sqrt(size), causal)
     bias = [reduce(ops.add, terms)] if terms else []
     if (cap := node.get("softcap", 0)) > 0:
         capped = ops.tanh(op.scores(q, k) / cap) * cap

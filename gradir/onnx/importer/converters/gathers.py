@@ -23,7 +23,7 @@ _NONZERO = parser.parse_graph("indices (mask) => (found) { found = NonZero(mask)
 
 @imports("Gather")
 def _gather(node: OnnxNode, x: Tensor, indices: Tensor) -> Tensor:
-    if node.written_for == "Unpack":
+    if node.written_for == "Unpack" and indices.inputs:
         return restore_unpack(x, indices)
     if node.written_for in ("RestoreTiles", "TakeCleared") and isinstance(indices.op, Where):
         return TakeCleared()(x, *indices.inputs)

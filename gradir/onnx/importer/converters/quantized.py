@@ -112,16 +112,15 @@ def _dequantize(node: OnnxNode, x: Tensor, scale: Tensor, zero: Tensor | None = 
 @imports("QuantizeLinear")
 @imports_from(MICROSOFT, "QuantizeLinear", axis=1)
 def _quantize(node: OnnxNode, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
-    if node.get("precision", 0) not in (0, TensorProto.FLOAT):
-        node.require(precision=0)
+    if node.get("precision"):
+        node.require(precision=TensorProto.FLOAT)
     code = node.get("output_dtype") or TensorProto.UINT8
-    if zero is not None:
-        limits = _range_of(zero)
-    else:
-        limits = _HALF_BYTES.get(code) or _range_of(
-            ops.constant(0, element_type(code, "its result"))
-        )
+    if zero is None and code in _HALF_BYTES:
+        limits = _HALF_BYTES[code]
         zero = ops.constant(0, limits[0])
+    else:
+        zero = ops.constant(0, element_type(code, "its result")) if zero is None else zero
+        limits = _range_of(zero)
     x = x if x.type.is_float else x.astype(FLOAT32)
     return _to_range(x, scale, zero, limits, node.get("axis", 1), node.get("block_size", 0))
 
