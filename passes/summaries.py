@@ -69,12 +69,13 @@ class Summaries:
     def _network(self) -> set[Node]:
         """The nodes up to the last that combines the examples with parameters."""
         weights, examples = set(self._graph.parameters.values()), set[Tensor]()
-        layers = []
+        layers: list[Tensor] = []
         for node in self.nodes:
             reads_weights = not weights.isdisjoint(node.inputs)
             if (isinstance(node.op, Input) and node.outputs[0].ndim) or examples & {*node.inputs}:
                 examples.update(node.outputs)
-                layers += [y for y in node.outputs if reads_weights and y.size != 1]
+                is_layer = Trait.CONTRACTS in node.op.traits or self.axes.of(node.outputs[0])
+                layers += node.outputs if reads_weights and is_layer else ()
             elif reads_weights:
                 weights.update(node.outputs)
         return set(upstream(layers))
@@ -125,7 +126,9 @@ class Summaries:
             if is_sum:
                 self._terms[y] = operands[0]
             elif _only_adds_up(node) and operands[0] in self._terms:
-                self._terms[y] = self._terms[operands[0]]
+                # For one example, the mean of a sum over the batch would look like a batch's mean.
+                if self.axes.fixed != 1 or not isinstance(node.op, Sum):
+                    self._terms[y] = self._terms[operands[0]]
 
     def _is_sum(self, node: Node) -> bool:
         if node in self._within_example or not self.axes.is_summed_by(node):
@@ -149,7 +152,7 @@ class Summaries:
         elif number is None:  # such as the sum of constant weights
             sums = (n for n in upstream([count]) if isinstance(n.op, Sum))
             return any(n.inputs[0].shape == terms.shape for n in sums)
-        counts = [product(terms.shape), self.axes.fixed * total.size]
+        counts = [product(terms.shape)] + [self.axes.fixed * total.size] * (self.axes.fixed > 1)
         return number is not None and _times(number, total.size) in counts
 
     def _kind(self, node: Node) -> Kind:

@@ -232,8 +232,9 @@ def test_a_network_for_one_example_keeps_its_own_statistics():
         (lambda e, m: gr.mean(nn.log_softmax(e @ e.T)), ["batch", 2]),
         (lambda e, m: gr.mean(nn.softmax(e, 0) * m), ["batch", 2]),
         (lambda e, m: gr.sum(e * m), [1, 2]),
+        (lambda e, m: gr.mean(gr.sum(e * m, 0)), [1, 2]),
     ],
-    ids=["shrinking", "max", "centred", "uneven", "tanh", "pairs", "softmax", "sum"],
+    ids=["shrinking", "max", "centred", "uneven", "tanh", "pairs", "softmax", "sum", "sums"],
 )
 def test_a_loss_that_shards_cannot_add_up_gets_a_warning(loss, sizes):
     for rows in sizes:
