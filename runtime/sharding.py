@@ -169,6 +169,7 @@ class ShardedSession(Session):
                 if is_gradient and watcher:
                     watcher.see(rows, outputs)
                 total = vector if total is None else np.add(total, vector, out=total)
+                del vector  # it is as large as the weights, and the next shard makes another
         except GradirError as error:
             failure = error
         if total is None:
