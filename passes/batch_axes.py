@@ -11,6 +11,7 @@ from itertools import accumulate
 from operator import mul
 
 from gradir.ir import Graph, Input, Node, Tensor, Trait
+from gradir.ir.binding import recurrent_states
 from gradir.ir.dims import names_in
 from gradir.ir.effects import value_operands
 from gradir.ops.products import MatMul
@@ -23,7 +24,8 @@ _ANY_SIZE = 7919  # stands for a named size: a prime, so that no fixed batch siz
 
 class BatchAxes:
     def __init__(self, graph: Graph, nodes: Sequence[Node]) -> None:
-        first_axes = [x.shape[0] for x in graph.inputs.values() if x.ndim]
+        states = recurrent_states(graph.inputs)
+        first_axes = [x.shape[0] for k, x in graph.inputs.items() if x.ndim and k not in states]
         self.fixed = next((size for size in first_axes if isinstance(size, int)), 0)
         """The batch size, or 0 if it has a name."""
         self.names = batch_sizes(graph)

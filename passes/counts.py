@@ -8,8 +8,9 @@ from gradir.ir import FLOAT64, Assign, Check, Graph, Node, Tensor, Trait, derive
 from gradir.ir.binding import batch_names
 from gradir.ir.effects import value_operands
 from gradir.ir.rewrite import bypass, rewrite
-from gradir.ops.arithmetic import Div, Mul
+from gradir.ops.arithmetic import Div, Mul, Pow, Square
 from gradir.ops.creation import DimValue
+from gradir.ops.transcendental import Smooth
 from gradir.passes.summaries import Kind, Summaries
 
 Counts: TypeAlias = frozenset[Tensor | None]
@@ -51,7 +52,9 @@ def _counts(node: Node, operands: list[Counts], summaries: Summaries, graph: Gra
     if isinstance(node.op, Div) and summaries.is_summary(node.inputs[1]):
         totals = summaries.totals_in(node.inputs[1:])
         match [total for total in totals if total not in summaries.of_sizes], totals:
-            case [[count], _] if _is_plain(count, summaries):
+            case [[count], _] if _is_plain(count, summaries) and _is_proportional(
+                node.inputs[1], count
+            ):
                 return frozenset([count])
             case [[], [size]] if isinstance(size.op, DimValue):
                 is_batch = {name.text for name in size.op.size_names} <= batch_names(graph.inputs)
@@ -62,6 +65,12 @@ def _counts(node: Node, operands: list[Counts], summaries: Summaries, graph: Gra
     # Unless a count divides every term of a sum, it only weights some of them.
     is_partial = is_local and merged and not (keeps_factors or all(operands))
     return merged | _EXAMPLES if is_partial else merged
+
+
+def _is_proportional(divisor: Tensor, count: Tensor) -> bool:
+    """Apart from a guard against zero. A norm, for one, counts nothing."""
+    between = upstream([divisor], stop=[count])
+    return not any(isinstance(node.op, Smooth | Pow | Square) for node in between)
 
 
 def _is_plain(count: Tensor, summaries: Summaries) -> bool:

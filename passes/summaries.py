@@ -125,10 +125,12 @@ class Summaries:
                 self.of_sizes.update(node.outputs)
             if is_sum:
                 self._terms[y] = operands[0]
-            elif _only_adds_up(node) and operands[0] in self._terms:
-                # For one example, the mean of a sum over the batch would look like a batch's mean.
-                if self.axes.fixed != 1 or not isinstance(node.op, Sum):
-                    self._terms[y] = self._terms[operands[0]]
+            elif self._keeps_terms(node) and operands[0] in self._terms:
+                self._terms[y] = self._terms[operands[0]]
+
+    def _keeps_terms(self, node: Node) -> bool:
+        # For one example, the mean of a sum over the batch would look like the batch's mean.
+        return _only_adds_up(node) and not (self.axes.fixed == 1 and isinstance(node.op, Sum))
 
     def _is_sum(self, node: Node) -> bool:
         if node in self._within_example or not self.axes.is_summed_by(node):

@@ -40,9 +40,9 @@ def read_arrays(path: PathLike) -> dict[str, Array]:
     """
     path = Path(path)
     with _reading(path, "an array file"), path.open("rb") as file:
-        start = file.read(64)
+        start, is_safetensors = file.read(64), _is_safetensors(path)
     # Safetensors has no magic number, and may happen to start with another format's.
-    if _is_safetensors(path):
+    if is_safetensors:
         return _read_safetensors_data(path)
     if start.startswith(_ZIP_MAGIC):
         return _read_npz(path)
@@ -195,12 +195,12 @@ def _reading(path: Path, what: str) -> Iterator[None]:
         raise
     except (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError) as error:
         raise FileError(f"cannot read {path}: {error.strerror}") from None
-    except MemoryError:
-        raise FileError(f"{path} is damaged, or too large for this machine's memory") from None
     except Exception as error:  # zipfile, zlib, ast and safetensors each have their own
         if getattr(error, "errno", None) == errno.ENOMEM or "os error 12" in str(error):
             hint = "lift the limit on the address space (ulimit -v): a map needs no memory"
             raise FileError(f"cannot map {path} into memory", hint=hint) from None
+        if isinstance(error, MemoryError):
+            raise FileError(f"{path} is damaged, or too large for this machine's memory") from None
         if _is_pickled(error):
             hint = "save arrays of numbers with numpy.savez"
             raise FileError(f"{path} holds pickled Python objects", hint=hint) from None

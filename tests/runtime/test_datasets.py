@@ -1,5 +1,6 @@
 """Data that is read on demand, or mapped from a file larger than the memory."""
 
+import sys
 import tempfile
 
 import ml_dtypes
@@ -11,6 +12,7 @@ import gradir as gr
 from gradir import optim
 from gradir.ir.arrays import mapping_of
 from gradir.runtime import Dataset, ShardedSession, arrays, train
+from tests.support.processes import run_python
 from tests.support.trainee import DATA, RUN, step
 
 
@@ -101,3 +103,28 @@ def test_large_bfloat16_data_is_widened_outside_the_memory(path):
         found = arrays.read_arrays(path)
     np.testing.assert_equal(found, {"x": halves.astype("f"), "few": SAVED["few"]})
     assert mapping_of(found["x"])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_data_larger_than_a_memory_limit_trains(tmp_path):
+    shape = (8192, 8192)  # 256 MiB, of which the disk holds nothing
+    np.lib.format.open_memmap(tmp_path / "x.npy", "w+", "f", shape)[-1] = 8192
+    script = """
+import re, resource, gradir as gr
+from gradir.runtime.arrays import read_arrays
+
+def allow(limit, field):
+    used = int(re.search(field + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
+    resource.setrlimit(limit, ((used << 10) + (128 << 20),) * 2)
+
+loss = gr.mean(gr.input("x", ("batch", 8192)) * gr.parameter("w", 1.0))
+step = gr.training_step(gr.Graph({"loss": loss}), gr.optim.SGD(0.0))
+session = gr.compile(step, device="cpu", threads=1, kernels="portable")
+allow(resource.RLIMIT_DATA, "VmData")
+print(gr.runtime.train(session, {"x": read_arrays("x.npy")[""]}, checkpoint="run"), flush=True)
+allow(resource.RLIMIT_AS, "VmSize")
+read_arrays("x.npy")
+"""
+    done = run_python("-c", script, cwd=tmp_path)
+    assert done.stdout.strip() == "{'loss': [1.0]}", done.stderr
+    assert "cannot map x.npy" in done.stderr and "ulimit -v" in done.stderr

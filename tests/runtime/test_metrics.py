@@ -105,6 +105,7 @@ def test_means_over_examples_need_no_counts():
         "plain": gr.mean(x),
         "by example": gr.mean((x * m).sum(1) / m.sum(1)),
         "balanced": gr.mean(x * (1 + m * gr.sum(1 - m) / gr.sum(m))),
+        "relative": gr.sqrt(gr.sum(x * x)) / gr.sqrt(gr.sum(m * m)),
         "mixed": gr.mean(x) + gr.sum(x * m) / gr.sum(m),
     }
     assert count_graph(gr.Graph(outputs)) is None

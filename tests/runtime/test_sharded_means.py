@@ -208,6 +208,13 @@ def test_a_plain_mean_needs_no_totals_and_a_masked_one_no_weights():
     assert not totals.variables
 
 
+def test_a_recurrent_state_does_not_fix_the_batch_size():
+    x, state = gr.input("x", ("batch", 3)), gr.input("state", (2, "batch", 3))
+    errors = gr.square(x * gr.parameter("w", 1.0) + state.sum(0))
+    with warnings.catch_warnings(action="error"):
+        split_step(gr.training_step(gr.Graph({"loss": errors.mean()}), optim.SGD(0.1)))
+
+
 def test_a_network_for_one_example_keeps_its_own_statistics():
     def step(rows, axis):
         x = gr.input("x", (rows, 4, 5))
