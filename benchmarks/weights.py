@@ -84,6 +84,8 @@ JOBS: dict[str, Callable[[], object]] = {
 def added_peak(job: str, folder: Path) -> int:
     """Bytes above those of this process as it is now, with gradir imported."""
     os.chdir(folder)
+    for earlier in folder.glob("tuned.*"):
+        earlier.unlink()
     before = process_memory("VmRSS") or 0
     with contextlib.redirect_stdout(io.StringIO()):
         JOBS[job]()
