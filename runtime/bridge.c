@@ -114,6 +114,7 @@ static Status run_stage(const Stage *stage, void *const *addresses, const int64_
 }
 
 static Status compute(const Entry *entry, void *context) {
+  if (!entry) return 0; /* such a node only reads scratch memory, so that it is freed */
   void *addresses[entry->input_count + entry->output_count], *value, *stream, *table = 0;
   for (int i = 0; i < entry->input_count; i++) {
     TRY(KernelContext_GetInput(context, i, &value));

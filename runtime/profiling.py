@@ -19,6 +19,7 @@ from gradir.ir import Graph, Node, Origin
 from gradir.ir.binding import bind
 from gradir.ir.options import require_count
 from gradir.onnx import Export
+from gradir.onnx.writer import NO_ENTRY
 from gradir.passes.attribution import kernel_title, work_shares
 from gradir.runtime.session import Session
 from gradir.runtime.state import StateBuffers
@@ -127,6 +128,8 @@ def _kernels(events: Sequence[Mapping[str, Any]], exported: Export) -> list[Kern
     kernels = []
     for (op, name), times in durations.items():
         proto = _product_before(_named_after(name, protos), op, protos)
+        if op == _BRIDGE_OP and proto is not None and proto.attribute[0].i == NO_ENTRY:
+            continue
         node = None if proto is None else exported.sources[proto.name]
         title = kernel_title(node) if node and op == _BRIDGE_OP else op
         kernels.append(Kernel(title, node, statistics.median(times[_WARM_UP_RUNS:] or times)))

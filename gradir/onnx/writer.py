@@ -12,10 +12,15 @@ from onnx import GraphProto, ValueInfoProto, helper, numpy_helper
 
 from gradir.ir import Constant, Dim, Graph, Node, Target, Tensor, TensorType, upstream
 from gradir.ir.leaves import placeholder
+from gradir.ir.spans import is_at_most
 from gradir.onnx import conventions
 from gradir.onnx.legalization import kernel_table, legalize
 from gradir.onnx.serializing import Stubs
 from gradir.onnx.sizes import SizeWriter
+
+NO_ENTRY = 0
+"""A node of the bridge with this entry does nothing."""
+_UNRELEASED_BYTES = 1 << 14
 
 
 class Names:
@@ -150,7 +155,8 @@ class GraphWriter:
             values = self._call_bridge(entry, operands, len(node.outputs))
         else:
             values = legalize(self, node, operands, kernel_table(self.target))
-        made = self.proto.node[-1].output if len(self.proto.node) > before else []
+        last = before if entry else -1
+        made = self.proto.node[last].output if len(self.proto.node) > before else []
         for tensor, value in zip(node.outputs, values, strict=True):
             is_private = value in made and values.count(value) == 1 and value not in self._shared
             if tensor in preferred and is_private:
@@ -160,16 +166,27 @@ class GraphWriter:
                 self.proto.value_info.append(value_info(value, tensor.type))
 
     def _call_bridge(self, entry: BridgeEntry, operands: list[str], count: int) -> tuple[str, ...]:
-        total = count + bool(entry.scratch_bytes)
         if entry.table:
             self.names.size_table = self.names.size_table or self.names.fresh()
             operands = [*operands, self.names.size_table]
-        values = self.multi_node("Kernel", total, *operands, entry=entry.address)
+        values = self._bridge_node(entry.address, operands, count + bool(entry.scratch_bytes))
+        for scratch in values[count:]:
+            self.proto.value_info.append(value_info(scratch, _bytes(entry.scratch_bytes)))
+            # onnxruntime keeps a result that nothing reads to the end of the run.
+            if not is_at_most(entry.scratch_bytes, _UNRELEASED_BYTES):
+                (nothing,) = self._bridge_node(NO_ENTRY, [scratch], 1)
+                self.proto.value_info.append(value_info(nothing, _bytes(0)))
+        return values[:count]
+
+    def _bridge_node(self, address: int, operands: Sequence[str], count: int) -> tuple[str, ...]:
+        values = self.multi_node("Kernel", count, *operands, entry=address)
         domain = self.proto.node[-1].domain = conventions.RESERVED_DOMAIN_PREFIX + self.target.kind
         self.names.opsets[domain] = 1
-        scratch = TensorType(np.dtype(np.uint8), (entry.scratch_bytes,))
-        self.proto.value_info.extend(value_info(value, scratch) for value in values[count:])
-        return values[:count]
+        return values
+
+
+def _bytes(count: Dim) -> TensorType:
+    return TensorType(np.dtype(np.uint8), (count,))
 
 
 def value_info(name: str, type: TensorType) -> ValueInfoProto:

@@ -201,3 +201,15 @@ def test_a_borrowed_state_follows_the_lender_and_is_copied_before_it_moves_on():
     lender.run({"x": X})
     assert_close(borrower.run({"x": X})["y"], np.tanh(X @ state["a"]) @ state["b"])
     np.testing.assert_equal(borrower.state["a"], state["a"])
+
+
+def test_scratch_memory_has_a_reader_so_that_onnxruntime_frees_it():
+    x = gr.input("x", (600, 1024))
+    graph = gr.Graph({"y": gr.tanh(x - x.mean(0)).sum(0)})
+    session, feeds = gr.compile(graph, device="cpu", kernels="generated"), {"x": np.ones(x.shape)}
+    assert not session.run(feeds)["y"].any()
+    (executable,) = session._program._executables.values()
+    nodes = executable.export().model.graph.node
+    read = {name for node in nodes for name in node.input}
+    scratch = [n.output[-1] for n in nodes if n.op_type == "Kernel" and len(n.output) > 1]
+    assert scratch and read.issuperset(scratch)
