@@ -67,7 +67,7 @@ def _contents(members: Sequence[Vertex], label: str) -> list[str]:
     work: Counter[str] = Counter()
     for vertex in [vertex for vertex in ops if vertex.flops] or ops:
         if vertex.site not in layers:
-            work[vertex.call or vertex.op] += vertex.flops
+            work[_function_of(vertex, label)] += vertex.flops
     work.pop(label, None)
     size = _size(members)
     if len(layers) == 1:
@@ -77,6 +77,13 @@ def _contents(members: Sequence[Vertex], label: str) -> list[str]:
     counted = [f"{number} {kind}" if number > 1 else kind for kind, number in kinds.items()]
     others = sorted(work, key=lambda name: (name.lower() in _ARITHMETIC, -work[name]))
     return [_listed([*counted, *others]), size]
+
+
+def _function_of(vertex: Vertex, label: str) -> str:
+    """Older exporters write a LayerNorm out in pieces, within a scope of that name."""
+    scope = vertex.scope[-1] if vertex.scope and vertex.node_name else ""
+    is_function = scope.isalpha() and scope[0].isupper() and not label.endswith(scope)
+    return scope if is_function else vertex.call or vertex.op
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -92,15 +92,19 @@ class Gatherer:
         layers = self._layers(head)
         chain, most = [head], _MOST_FOLLOWERS if len(layers) == 1 and has_weights(layers[0]) else 0
         while len(chain) <= most and flow.out_degree(chain[-1]) == 1:
-            ((follower, edge),) = flow[chain[-1]].items()
-            reduces = any(2 * given["size"] < edge["size"] for given in flow[follower].values())
-            later = [edge["size"] for step in flow[follower] for edge in flow[step].values()]
-            is_end = isinstance(follower, int) or flow.in_degree(follower) > 1
-            is_loss = later == [1] and isinstance(follower, Block) and not follower.key
-            if is_end or reduces or is_loss or follower in chain or self._layers(follower):
+            (follower,) = flow[chain[-1]]
+            if follower in chain or not self._merely_follows(chain[-1], follower, flow):
                 break
             chain.append(follower)
         return chain
+
+    def _merely_follows(self, leader: Item, item: Item, flow: nx.DiGraph[Item]) -> bool:
+        """Not so a join, another layer, a reduction, or the terms of a hand-written loss."""
+        if isinstance(item, int) or flow.in_degree(item) > 1 or self._layers(item):
+            return False
+        reduces = any(2 * edge["size"] < flow[leader][item]["size"] for edge in flow[item].values())
+        sizes_after_next = [edge["size"] for reader in flow[item] for edge in flow[reader].values()]
+        return not reduces and (item.grouping is Grouping.SCOPE or sizes_after_next != [1])
 
     def _flow(self, block: Block) -> nx.DiGraph[Item]:
         """The forward pass among the children. An edge has the size of its largest tensor."""

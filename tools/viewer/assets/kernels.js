@@ -4,7 +4,7 @@ import { html } from "./dom.js";
 import { formatCount, formatSeconds } from "./format.js";
 import { itemLink, list, remark, row, section, table } from "./lists.js";
 
-const LISTED_MEMBERS = 24;
+const LISTED_MEMBERS = 10;
 
 export function kernelList(viewer, nodes) {
   const numbers = new Set(nodes.flatMap((node) => node.kernels ?? []));
