@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from gradir.tools.datasets.lines import Fields, read_lines
 from tests.support.commands import last_means
 from tests.support.onnx_files import class_names, cross_entropy, run_file, weights_of
 from tests.support.text_models import (
@@ -148,6 +149,15 @@ def test_pairs_get_their_types_and_long_texts_are_cut_with_a_warning(gradir, cla
     assert last_means(result)["loss"] == pytest.approx(expected, rel=1e-3)
 
 
+def test_labels_and_pairs_need_not_be_typed_alike_on_every_line(tmp_path):
+    objects = [{"text": "a", "text_pair": None}, {"text": "b", "text_pair": "c"}]
+    labels = ["caf\u00e9", " cafe\u0301 "]
+    path = tmp_path / "d.jsonl"
+    write_objects((x | {"label": y} for x, y in zip(objects, labels, strict=True)), path)
+    lines = [line[1:] for line in read_lines(path, Fields(), need_labels=True)]
+    assert lines == [(("a",), labels[0]), (("b", "c"), labels[0])]
+
+
 def test_numbers_are_targets_for_mse(gradir, classifier):
     save_classifier(outputs=1)
     write_objects([{"review": "good", "label": 4.5}])
@@ -178,6 +188,10 @@ GOOD = b'{"text": "a", "label": 0}\n\n'
         (GOOD + b'{"text": "a", "label": null}', "the label null is not"),
         (b'{"text": "a", "label": "x"}\n{"text": "a", "label": ""}', "line 2 has an empty label"),
         (b"".join(b'{"text": "a", "label": "%d"}\n' % i for i in range(3)), "give --head 3"),
+        (
+            b"".join(b'{"text": "a", "label": "%c"}\n' % c for c in b"xyY"),
+            "spell 'Y' and 'y' alike",
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

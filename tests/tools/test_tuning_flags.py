@@ -126,7 +126,7 @@ def test_lora_is_merged_into_the_original_nodes_and_saved_alone(gradir):
         p = MatMul(x, "fc.weight")  h = Tanh(p)  y = MatMul(h, w2) }"""
     save_model("m.onnx", text, **{"fc.weight": W1, "w2": W2})
     flags = "--lora 2 --lora-alpha 6 --lora-targets fc --save-adapter new/adapter --epochs 3"
-    gradir(f"{CLASSIFY} {flags}")
+    assert "trains 2 of 4 parameters (18 of 53 numbers)" in gradir(f"{CLASSIFY} {flags}").out
     adapter, tuned = load_file("new/adapter/adapter_model.safetensors"), weights_of("t.onnx")
     a, b = (adapter[name] for name in sorted(adapter))
     config = json.loads(Path("new/adapter/adapter_config.json").read_text())

@@ -8,6 +8,7 @@ from functools import partial
 
 import gradir as gr
 from gradir import optim
+from gradir.finetune.lora import was_frozen
 from gradir.ir.caches import without_caches
 from gradir.onnx.importer.model import BATCH_NORM_MODES
 from gradir.onnx.loading import ModelFile
@@ -93,7 +94,8 @@ def build(objective: gr.Graph, args: Namespace, steps: int | None = None) -> gr.
 
 
 def describe(step: gr.Graph) -> str:
-    sizes = {name: step.state[name].size for name in step.parameters}
+    frozen = [name for name, state in step.variables.items() if was_frozen(state)]
+    sizes = {name: step.state[name].size for name in [*step.parameters, *frozen]}
     trained = [size for name, size in sizes.items() if name in step.updates]
     return (
         f"trains {len(trained)} of {len(sizes)} parameters "

@@ -35,10 +35,8 @@ class Classes:
         ordered = sorted(names, key=lambda name: (int(name) if are_numbers else 0, name))
         classes = Classes(len(ordered), ordered)
         if self.count not in (None, classes.count):
-            hint = f"give --head {len(names)}" if len(names) > 1 else "it needs at least two"
-            raise FeedError(
-                f"the model has {self.count} classes, but the data has {classes}", hint=hint
-            )
+            cause = f"the model has {self.count} classes, but the data has {classes}"
+            raise FeedError(cause, hint=_advice(ordered))
         return classes
 
     def indices(self, names: Iterable[str]) -> list[int]:
@@ -52,6 +50,16 @@ class Classes:
     def __str__(self) -> str:
         more = ", ..." if len(self.names) > _SHOWN_NAMES else ""
         return f"{self.count} ({', '.join(self.names[:_SHOWN_NAMES])}{more})"
+
+
+def _advice(names: Sequence[str]) -> str:
+    if len(names) < 2:
+        return "it needs at least two"
+    advice, spellings = f"give --head {len(names)}", dict[str, str]()
+    for name in names:
+        if (other := spellings.setdefault(name.casefold().rstrip("."), name)) != name:
+            return f"spell {other!r} and {name!r} alike if they are one class, or else {advice}"
+    return advice
 
 
 def names_in_metadata(metadata: Mapping[str, str]) -> list[str]:

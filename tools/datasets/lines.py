@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import io
 import json
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gradir.ir.errors import FileError, suggest
+from gradir.ir.errors import FileError, first_line, suggest
 
 SUFFIXES = (".txt", ".jsonl", ".ndjson")
 _TEXT_FIELDS = [
@@ -45,8 +46,9 @@ class Fields:
             hint = f"name it with --label-field; the fields are {listed}"
             raise FileError(f"{place} has no field called 'label'", hint=hint)
         strings = [key for key, value in first.items() if isinstance(value, str) and key != label]
-        usual = next((names for names in _TEXT_FIELDS if first.keys() >= set(names)), ())
-        if not (texts := self.texts or usual or (strings if len(strings) == 1 else ())):
+        strings = ["text"] if "text" in first else strings
+        texts = self.texts or _usual_fields(first) or (strings if len(strings) == 1 else ())
+        if not texts:
             hint = f"name it with --text-field; the fields are {listed}"
             raise FileError(f"{place} has no field called 'text'", hint=hint)
         return Fields(texts, label if need_label else None)
@@ -56,33 +58,37 @@ def read_lines(path: Path, fields: Fields, *, need_labels: bool) -> Iterator[Lin
     if path.suffix.lower() != ".txt":
         return _read_objects(path, fields, need_labels)
     if need_labels:
-        hint = (
-            'use --loss next-token, or a .jsonl file of lines like {"text": "...", "label": "..."}'
-        )
+        hint = 'use --loss next-token, or .jsonl with lines like {"text": "...", "label": "..."}'
         raise FileError(f"{path} is plain text, which has no labels", hint=hint)
     return (Line(place, (line,)) for place, line in _filled_lines(path))
 
 
-def _read_objects(path: Path, fields: Fields, need_labels: bool) -> Iterator[Line]:
-    for index, (place, line) in enumerate(_filled_lines(path)):
+def _read_objects(path: Path, given: Fields, need_labels: bool) -> Iterator[Line]:
+    fields = None
+    for place, line in _filled_lines(path):
         record = _parse(line, place)
-        if not index:
-            fields = fields.completed(record, place, need_label=need_labels)
-        texts = tuple(_text(record, name, place) for name in fields.texts)
-        yield Line(place, texts, _field(record, fields.label, place) if fields.label else None)
+        fields = fields or given.completed(record, place, need_label=need_labels)
+        names = given.texts or _usual_fields(record) or fields.texts  # only some may be pairs
+        label = _field(record, fields.label, place) if fields.label else None
+        if isinstance(label, str):
+            label = unicodedata.normalize("NFC", label.strip())
+        yield Line(place, tuple(_text(record, name, place) for name in names), label)
+
+
+def _usual_fields(record: Mapping[str, Any]) -> Sequence[str]:
+    filled = {name for name, value in record.items() if value is not None}
+    return next((names for names in _TEXT_FIELDS if filled.issuperset(names)), ())
 
 
 def _parse(line: str, place: str) -> Mapping[str, Any]:
     hint = 'each line holds one whole object, such as {"text": "..."}'
     try:
         record = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        cause = (
-            f"{error.msg} at column {error.colno}"
-            if isinstance(error, json.JSONDecodeError)
-            else error
-        )
-        raise FileError(f"{place} is not valid JSON: {cause}", hint=hint) from None
+    except json.JSONDecodeError as error:
+        cause = f"{place} is not valid JSON: {error.msg} at column {error.colno}"
+        raise FileError(cause, hint=hint) from None
+    except (ValueError, RecursionError) as error:  # an endless number, or endless brackets
+        raise FileError(f"{place} cannot be read: {first_line(error)}") from None
     if not isinstance(record, dict | str):
         raise FileError(f"{place} is not a JSON object", hint=hint)
     return {"text": record} if isinstance(record, str) else record

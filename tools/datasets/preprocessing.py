@@ -112,7 +112,9 @@ def _sizes(config: Mapping[str, Any]) -> tuple[Size | None, Size | int | None]:
     size = config["size"]
     if "crop_pct" in config and not crop:
         side = _height_and_width(size)[0]
-        return (side, side), int(side / config["crop_pct"]) if side < _UNCROPPED_FROM else None
+        return (side, side), int(
+            side / float(config["crop_pct"])
+        ) if side < _UNCROPPED_FROM else None
     # A lone number is the shorter side before a crop, except to these two.
     crops_shorter_side = crop and not _processor(config).startswith(("Beit", "DeiT"))
     keeps_shape = "shortest_edge" in size if isinstance(size, dict) else crops_shorter_side
