@@ -5,9 +5,11 @@ from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 from gradir.tools.datasets.lines import Fields, read_lines
+from tests.support import decoders
 from tests.support.commands import last_means
 from tests.support.onnx_files import class_names, cross_entropy, run_file, weights_of
 from tests.support.text_models import (
@@ -116,8 +118,24 @@ def test_a_run_on_text_resumes_to_the_same_weights(gradir, language_model):
     np.testing.assert_equal(weights_of("t.onnx"), weights_of("whole.onnx"))
 
 
+def test_a_decoder_with_a_cache_is_tuned_on_text_and_keeps_the_cache(gradir, language_model):
+    onnx.save(decoders.written_out(), "m.onnx")
+    line = (
+        f"{TRAIN} --lr 0.05 --loss next-token --lora 2 --data d.txt --validation d.txt --epochs 3"
+    )
+    result, losses, cache = gradir(line), [], np.zeros((1, 2, 0, 16), np.float32)
+    for ids in (np.array([ids_of(line)]) for line in LINES):
+        feeds = {f"past_key_values.0.{part}": cache for part in ("key", "value")}
+        feeds |= {"attention_mask": np.ones_like(ids), "position_ids": [range(ids.size)]}
+        (logits,) = run_file("t.onnx", input_ids=ids, **feeds)["logits"]
+        losses += [cross_entropy(logits[:-1], ids[0, 1:])] * (ids.size - 1)
+    means = last_means(result)
+    assert means["loss"] > means["validation_loss"] == pytest.approx(np.mean(losses), rel=1e-3)
+
+
 def test_a_classifier_learns_named_classes_and_keeps_their_names(gradir, classifier):
-    line = f"{TRAIN} --loss cross-entropy --data d.jsonl --optimizer adam --lr 0.05"
+    save_classifier(outputs=5)
+    line = f"{TRAIN} --loss cross-entropy --data d.jsonl --optimizer adam --lr 0.05 --head 2"
     assert (
         last_means(gradir(f"{line} --epochs 20 --validation d.jsonl"))["validation_accuracy"] == 1
     )

@@ -126,7 +126,8 @@ def test_lora_is_merged_into_the_original_nodes_and_saved_alone(gradir):
         p = MatMul(x, "fc.weight")  h = Tanh(p)  y = MatMul(h, w2) }"""
     save_model("m.onnx", text, **{"fc.weight": W1, "w2": W2})
     flags = "--lora 2 --lora-alpha 6 --lora-targets fc --save-adapter new/adapter --epochs 3"
-    assert "trains 2 of 4 parameters (18 of 53 numbers)" in gradir(f"{CLASSIFY} {flags}").out
+    result = gradir(f"{CLASSIFY} --optimizer momentum {flags}")
+    assert "trains 2 of 4 parameters (18 of 53 numbers)" in result.out
     adapter, tuned = load_file("new/adapter/adapter_model.safetensors"), weights_of("t.onnx")
     a, b = (adapter[name] for name in sorted(adapter))
     config = json.loads(Path("new/adapter/adapter_config.json").read_text())
@@ -144,6 +145,16 @@ def test_a_step_trains_the_adapters_and_the_new_head(gradir):
     outputs = take_step(x=X, labels=LABELS + 4)
     shapes = {value.shape for name, value in outputs.items() if value.ndim == 2}
     assert shapes == {(2, 4), (5, 2), (5, 7)}
+
+
+def test_a_new_head_can_be_trained_alone_and_has_no_old_class_names(gradir):
+    model = onnx.load("m.onnx")
+    model.metadata_props.add(key="class_names", value='["a", "b", "c"]')
+    onnx.save(model, "m.onnx")
+    gradir(f"{CLASSIFY} --head 4 --trainable w2*")
+    tuned = weights_of("t.onnx")
+    assert tuned["w2"].shape == (5, 4) and (tuned["w1"] == np.float32(W1)).all()
+    assert "class_names" not in {entry.key for entry in onnx.load("t.onnx").metadata_props}
 
 
 def test_a_run_with_adapters_and_a_head_resumes(gradir):

@@ -94,7 +94,9 @@ def build(objective: gr.Graph, args: Namespace, steps: int | None = None) -> gr.
 
 
 def describe(step: gr.Graph) -> str:
-    frozen = [name for name, state in step.variables.items() if was_frozen(state)]
+    frozen = [
+        k for k, state in step.variables.items() if was_frozen(state) and k not in step.updates
+    ]
     sizes = {name: step.state[name].size for name in [*step.parameters, *frozen]}
     trained = [size for name, size in sizes.items() if name in step.updates]
     return (
