@@ -106,7 +106,7 @@ def test_stray_files_are_left_out_and_nested_or_linked_ones_are_not(gradir):
 
 def test_a_class_may_be_called_train(gradir):
     Path("d/red").rename("d/train")
-    gradir(MEASURE)
+    assert "--ignore-label has no effect" in gradir(f"{MEASURE} --ignore-label 255").err
     assert class_names("t.onnx") == ["blue", "green", "train"]
 
 

@@ -74,6 +74,14 @@ def test_next_token_on_arrays_reads_labels_if_there_are_any(gradir, labels, pair
     assert means["loss"] == pytest.approx(next_token_loss(pairs), rel=1e-3)
 
 
+def test_a_padding_mask_is_not_taken_for_an_attention_mask(gradir):
+    text = (
+        "(int64[N, T] ids, bool[N, T] padding_mask) => (float[N, T, 10] y) { y = Gather(w, ids) }"
+    )
+    save_model("m.onnx", text, w=TABLE @ HIDDEN @ HEAD)
+    assert "padding counts in the loss" in gradir(f"{STEP} --loss next-token").err
+
+
 def test_labels_are_not_shifted_twice(gradir):
     save_language_model(mask=False)
     np.savez("d.npz", input_ids=IDS[:, :-1], labels=IDS[:, 1:])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 
 from gradir import nn, ops
@@ -164,6 +165,9 @@ def _next_token(model: Graph, y: Tensor, given: int | None, has_labels: bool) ->
     if names.mask:  # padding is not predicted, and predicts nothing
         mask = model.inputs[names.mask].astype(INT64).reshape(ids.shape)
         labels = ops.where(ops.equal(mask * _shifted(mask, 0), 0), ignored, labels)
+    elif given is None and (others := [name for name in model.inputs if "mask" in name.lower()]):
+        cause = f"{others[0]!r} is not clearly an attention mask, so padding counts in the loss"
+        warnings.warn(f"{cause}; give its token to --ignore-label", stacklevel=2)
     labels = labels.reshape(y.shape[:2])
     return {LOSS: nn.cross_entropy(labels, _logits(y, 2), ignore_label=ignored)}
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from argparse import ArgumentParser, Namespace
 from collections.abc import Mapping
 from pathlib import Path
@@ -43,10 +44,14 @@ def read(objective: Graph, classes: Classes, args: Namespace) -> Examples:
                 raise OptionError(f"{flag} applies only to {owner}, and the data is {kind}")
     paths, held_out = (list(map(Path, items)) for items in (args.data, args.validation))
     if kind == data.IMAGES:
-        return image_data.read(paths, held_out, objective.inputs, classes, args)
-    if kind == data.TEXT:
-        return text_data.read(paths, held_out, objective, classes, args)
-    return _read_arrays(objective.inputs, args)
+        examples = image_data.read(paths, held_out, objective.inputs, classes, args)
+    elif kind == data.TEXT:
+        examples = text_data.read(paths, held_out, objective, classes, args)
+    else:
+        examples = _read_arrays(objective.inputs, args)
+    if (names := examples.classes.names) and args.ignore_label not in (None, *range(len(names))):
+        warnings.warn("--ignore-label has no effect: no class has that number", stacklevel=2)
+    return examples
 
 
 def _read_arrays(inputs: Mapping[str, Tensor], args: Namespace) -> Examples:
