@@ -49,7 +49,7 @@ def read(objective: Graph, classes: Classes, args: Namespace) -> Examples:
         examples = text_data.read(paths, held_out, objective, classes, args)
     else:
         examples = _read_arrays(objective.inputs, args)
-    if (names := examples.classes.names) and args.ignore_label not in (None, *range(len(names))):
+    if (count := len(examples.classes.names)) and args.ignore_label not in (None, *range(count)):
         warnings.warn("--ignore-label has no effect: no class has that number", stacklevel=2)
     return examples
 
