@@ -1,4 +1,6 @@
-"""Turn a pretrained ResNet into a backbone of output stride 8, and train it to segment digits.
+"""Turn a pretrained ResNet into a backbone of output stride 8, and train it to find digits.
+
+Each scene has up to three handwritten digits, and the model marks the pixels in their boxes.
 
 python examples/pretrained.py resnet-18
 python examples/dense_features.py out/resnet-18/model.onnx out/segmenter.onnx
@@ -9,13 +11,16 @@ from pathlib import Path
 
 import numpy as np
 from digits import load_digits
-from scenes import BACKGROUND, CLASSES, UNSURE, compose_scenes, mean_iou
+from scenes import compose_scenes
 
 import gradir as gr
 from gradir import nn, optim
 
-FEATURES = "relu_16"  # the last feature map; `gradir inspect --tensors` lists a model's names
+# The results of the last two stages; `gradir inspect --tensors` lists a model's names.
+MIDDLE, FEATURES = "relu_12", "relu_16"
 SIZE, HEIGHTS = 64, (22, 30)
+# Without its batch norms, which the export folded, the backbone bears only small steps.
+RATE, HEAD_GAIN = 2e-5, 500
 
 
 def backbones(path):
@@ -26,29 +31,39 @@ def backbones(path):
 
 
 def segmenter(backbone):
-    """A score for each class at each pixel, from a 1x1 convolution of the features."""
-    features = backbone.outputs["features"].transpose(0, 2, 3, 1)
-    scores = nn.Conv2d("head", features.shape[-1], CLASSES + 1, 1)(features)
+    """Scores for paper and digit at each pixel, from a linear map of two stages' features."""
+    # Dilation has given both one size. The last alone sees the whole scene, and places it badly.
+    stages = [backbone.tensor(MIDDLE), backbone.tensor(FEATURES) / 10]
+    features = gr.concatenate(stages, 1).transpose(0, 2, 3, 1)
+    head = gr.parameter("head", np.zeros((features.shape[-1], 2)))
+    scores = features @ (head * HEAD_GAIN)
     return gr.Graph({"scores": nn.resize(scores, (SIZE, SIZE))})
 
 
 def training_step(model):
     scores = model.outputs["scores"]
     masks = gr.input("masks", scores.shape[:-1], "int64")
-    weights = np.where(np.arange(CLASSES + 1) == BACKGROUND, 0.3, 1)
-    loss = nn.cross_entropy(masks, scores, class_weights=weights, ignore_label=UNSURE)
-    return gr.training_step(gr.Graph({"loss": loss}), optim.Adam(2e-4))
+    loss = nn.cross_entropy(masks, scores)
+    return gr.training_step(gr.Graph({"loss": loss}), optim.Adam(RATE))
 
 
 def as_photos(scenes):
     return np.repeat(scenes.images.transpose(0, 3, 1, 2), 3, axis=1) * 2 - 0.5
 
 
+def box_masks(scenes):
+    """1 at each pixel that lies in a digit's box."""
+    top, left, bottom, right = np.moveaxis(scenes.boxes[..., None, None] * SIZE, 2, 0)
+    rows, columns = np.indices((SIZE, SIZE)) + 0.5
+    inside = (top < rows) & (rows < bottom) & (left < columns) & (columns < right)
+    return inside.any(1).astype(np.int64)
+
+
 def main(arguments=None):
     parser = ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path)
     parser.add_argument("output", type=Path)
-    parser.add_argument("--scenes", type=int, default=800)
+    parser.add_argument("--scenes", type=int, default=160)
     args = parser.parse_args(arguments)
     digits, held_out_digits = load_digits()
     scenes = compose_scenes(digits, args.scenes, SIZE, heights=HEIGHTS)
@@ -63,11 +78,14 @@ def main(arguments=None):
 
     model = segmenter(dense)
     session = gr.compile(training_step(model), atrous="space-to-batch")
-    gr.runtime.train(session, {image: as_photos(scenes), "masks": scenes.masks}, batch_size=4)
+    gr.runtime.train(session, {image: as_photos(scenes), "masks": box_masks(scenes)}, batch_size=4)
     model = model.with_state(session.state)
-    score = mean_iou(gr.compile(model).run(feeds)["scores"].argmax(-1), held_out.masks)
+    found, boxes = gr.compile(model).run(feeds)["scores"].argmax(-1), box_masks(held_out)
+    score = (found & boxes).sum() / (found | boxes).sum()
     gr.finetune.write_back(args.model, model, args.output)
-    print(f"held-out mean IoU {score:.1%}; wrote {args.output}")
+    print(
+        f"held-out IoU {score:.1%}, where marking all gives {boxes.mean():.1%}; wrote {args.output}"
+    )
     return error, score
 
 

@@ -27,10 +27,10 @@ def resnet(request):
     return prepare("resnet-18", request.config.cache.mkdir("pretrained"))
 
 
-def test_the_dense_backbone_learns_to_segment(example, resnet, tmp_path):
+def test_the_dense_backbone_learns_to_find_digits(example, resnet, tmp_path):
     error, score = example.main([str(resnet), str(tmp_path / "segmenter.onnx")])
     assert error < 1e-4
-    assert score > 0.25
+    assert score > 0.5  # marking every pixel gives 0.3
     nodes = onnx.load(tmp_path / "segmenter.onnx").graph.node
     rates = {tuple(a.ints) for node in nodes for a in node.attribute if a.name == "dilations"}
     assert rates == {(1, 1), (2, 2), (4, 4)}
@@ -44,11 +44,11 @@ def test_space_to_batch_trains_as_dilated_convolutions_do(example, resnet):
     step, (image,) = example.training_step(model), model.inputs
     blocked = gr.optimize(step, device="cpu", atrous="space-to-batch", sizes={"batch": 2})
     assert any(isinstance(node.op, Reblock) for node in blocked.nodes)
-    masks = np.random.default_rng(0).integers(0, 11, (2, 64, 64))
-    feeds = {image: normal(2, 3, 64, 64), "masks": masks}
+    masks = np.random.default_rng(0).integers(0, 2, (4, 1, 1)) * np.ones((64, 64), "int64")
+    feeds = {image: normal(4, 3, 64, 64), "masks": masks}
     losses = []
-    for atrous in ("space-to-batch", "dilated"):
-        session = gr.compile(step, atrous=atrous, kernels="portable")
+    for atrous, kernels in (("space-to-batch", "auto"), ("dilated", "portable")):
+        session = gr.compile(step, atrous=atrous, kernels=kernels)
         losses.append([session.run(feeds)["loss"] for _ in range(3)])
     np.testing.assert_allclose(*losses, rtol=1e-3)
     assert losses[0][-1] < losses[0][0]
