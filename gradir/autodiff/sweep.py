@@ -9,13 +9,13 @@ from functools import reduce
 from operator import add, or_
 
 from gradir import ops
+from gradir.autodiff.masks import add_mask, apply_mask, mask_for_operands, unbroadcast
 from gradir.ir import (
     Composite,
     Masked,
     Node,
     Role,
     Tensor,
-    Trait,
     derived_from,
     register_gradient,
     upstream,
@@ -25,7 +25,7 @@ from gradir.ir.errors import GradientError, ShapeError, UnimplementedGradientErr
 from gradir.ir.leaves import placeholder
 from gradir.ir.registry import Contribution, gradient_rule
 from gradir.ir.rewrite import substitute_tensors
-from gradir.ops.elementwise import Elementwise, Not, StopGradient
+from gradir.ops.elementwise import Not, StopGradient
 from gradir.ops.stabilized import Stabilized, written_pieces
 
 
@@ -91,11 +91,12 @@ class Sweep:
     def contributions(self, node: Node, totals: Sequence[Contribution]) -> list[Contribution]:
         """What a node adds to the gradient of each operand."""
         mask = None
-        if isinstance(node.op, Elementwise) and isinstance(totals[0], Masked):
-            mask, totals = totals[0].mask, [totals[0].value]
+        if isinstance(first := totals[0], Masked):
+            mask = mask_for_operands(node, first.mask)
+            totals = totals if mask is None else [first.value]
         parts = self.apply_rule(node, [None if t is None else apply_mask(t) for t in totals])
         return [
-            None if part is None or x not in self.active else _fit(_add_mask(part, mask), x, node)
+            None if part is None or x not in self.active else _fit(add_mask(part, mask), x, node)
             for x, part in zip(node.inputs, parts, strict=True)
         ]
 
@@ -164,20 +165,6 @@ def depending_on(xs: Collection[Tensor], nodes: Sequence[Node]) -> set[Tensor]:
     return active
 
 
-def apply_mask(part: Tensor | Masked) -> Tensor:
-    if not isinstance(part, Masked):
-        return part
-    if isinstance(part.mask.op, Not):
-        return ops.where(part.mask.inputs[0], 0, part.value)
-    return ops.where(part.mask, part.value, 0)
-
-
-def _add_mask(part: Tensor | Masked, mask: Tensor | None) -> Tensor | Masked:
-    if mask is None:
-        return part
-    return Masked(part.value, part.mask & mask) if isinstance(part, Masked) else Masked(part, mask)
-
-
 def _fit(part: Tensor | Masked, operand: Tensor, node: Node) -> Tensor | Masked:
     """Undo broadcasting, so that the gradient has its operand's type."""
     value = part.value if isinstance(part, Masked) else part
@@ -185,28 +172,11 @@ def _fit(part: Tensor | Masked, operand: Tensor, node: Node) -> Tensor | Masked:
         return part
     if value.dtype == operand.dtype:
         with suppress(ShapeError):
-            total = ops.sum_to(apply_mask(part), operand.shape)
-            if isinstance(part, Masked) and _may_have_nan_slope(operand):
-                return Masked(total, _any_to(part.mask, operand))
-            return total
+            return unbroadcast(part, operand)
     raise GradientError(
         f"the gradient rule of {node.op.kind} gave {value.type} for an operand {operand.type}",
         origin=node.origin,
     )
-
-
-def _may_have_nan_slope(x: Tensor) -> bool:
-    """Whether a mask on its gradient would reach an elementwise op such as a root or a quotient."""
-    chain = upstream([x], operands=lambda n: n.inputs if isinstance(n.op, Elementwise) else ())
-    return any(isinstance(n.op, Elementwise) and Trait.CHEAP not in n.op.traits for n in chain)
-
-
-def _any_to(mask: Tensor, x: Tensor) -> Tensor:
-    """Whether the mask holds for any of the copies that broadcasting made of each element of x."""
-    sizes = ((1,) * mask.ndim + x.shape)[x.ndim :]
-    axes = [axis for axis, size in enumerate(sizes) if size != mask.shape[axis] != 1]
-    held = ops.any(mask, axes, keepdims=True) if axes else mask
-    return held.reshape(held.shape[max(mask.ndim - x.ndim, 0) :])
 
 
 def _unimplemented(nodes: Sequence[Node]) -> UnimplementedGradientError:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from gradir import ops
-from gradir.autodiff.sweep import apply_mask
+from gradir.autodiff.masks import apply_mask
 from gradir.ir import FLOAT16, Input, Node, Tensor, Trait
 from gradir.ir.origin import current_origin
 from gradir.ir.registry import Contribution

@@ -44,6 +44,20 @@ def test_gradients_at_awkward_points(function, x, expected):
     assert_close(value(gr.gradients(function(X), X), x=x), np.float32(expected))
 
 
+@pytest.mark.parametrize(
+    "spread",
+    [
+        lambda roots, v: roots * v.T,
+        lambda roots, v: gr.sin(roots * 0)[None] + roots[None] * v.T,
+    ],
+)
+def test_an_unselected_nan_stays_out_through_broadcasting(spread):
+    v = gr.stack([Z, Z - 2], 1)
+    y = gr.where(v.T > 0, spread(gr.sqrt(X), v), 0)
+    slopes = value(gr.gradients(y, X), x=[4, -1, 1, -1], z=[3, -1, 1, 1])
+    np.testing.assert_array_equal(slopes, [1, 0, 0.5, np.nan])  # the last one is selected
+
+
 def test_a_real_nan_is_not_hidden():
     assert np.isnan(value(gr.gradients(gr.sqrt(X) * 0, X), x=[-1.0]))
 
