@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import gradir as gr
+from gradir.ir.dims import substitute
 from gradir.onnx import import_model
 from tests.support.checks import assert_all_close, assert_close, run_exported
 from tests.support.onnx_models import make_model, run_in_onnxruntime
@@ -107,3 +108,19 @@ def test_positions_cut_to_the_length_leave_its_name_on_the_output():
         end = Shape<start=1>(x) p = Slice(table, zero, end) y = Add(p, x) }"""
     graph = import_model(make_model(text, table=normal(16), zero=[0]))
     assert graph.outputs["y"].shape == graph.inputs["x"].shape
+
+
+@pytest.mark.parametrize(
+    ("length", "end", "kept"),
+    [
+        ("n", 10**9, 2 * 10**9),  # what tf2onnx writes for "to the end"
+        ("n", 2**31 - 1, 2 * 10**9),
+        ("n", 15 * 10**8, 15 * 10**8),
+        ("n", -15 * 10**8, 5 * 10**8),
+        (2 * 10**9, 10**9, 10**9),
+    ],
+)
+def test_a_large_bound_of_a_slice_is_a_bound_unless_exporters_mean_the_end(length, end, kept):
+    text = f"g (uint8[{length}] x) => (y) {{ y = Slice(x, zero, end) }}"
+    (size,) = import_model(make_model(text, zero=[0], end=[end])).outputs["y"].shape
+    assert substitute(size, {"n": 2 * 10**9}) == kept

@@ -16,7 +16,7 @@ from gradir.onnx.importer.table import UntranslatableError, imports
 from gradir.onnx.importer.tracking import is_below_zero
 from gradir.ops.slicing import BEYOND_ANY_AXIS, Slice, pad_or_crop, split_by_sizes
 
-_UNBOUNDED = 10**9  # exporters write this, or more, for "to the end"
+_TF2ONNX_END, _INT32_END = 10**9, 2**31 - 1
 
 
 @imports("Slice")
@@ -57,7 +57,7 @@ def _bounds(node: OnnxNode, bounds: Tensor, what: str) -> list[Dim]:
 
 def _window_width(loops: OpenLoops, length: Dim, start: Dim, end: Dim, step: int) -> Dim:
     """The size of a slice that moves with a loop, which must be the same in every step."""
-    if step >= _UNBOUNDED and never_negative(end - _UNBOUNDED):  # tf2onnx writes x[:, i] so
+    if step >= _TF2ONNX_END and never_negative(end - _TF2ONNX_END):  # tf2onnx writes x[:, i] so
         return 1
     is_inside = never_negative(start) and loops.is_within(end, length)
     if step == 1 and is_inside and never_negative(end - start) and not loops.changes(end - start):
@@ -70,11 +70,18 @@ def _short_span(length: Dim, start: Dim, end: Dim, step: int) -> tuple[Dim, Dim]
         return _span(length, start, end, step)
     if step == 1 and start == 0 and _is_remainder(end, length):
         return 0, end
-    is_to_the_end = end == length or (isinstance(end, int) and end >= _UNBOUNDED)
+    is_to_the_end = end == length or (isinstance(end, int) and end > 0 and _is_open(end, length))
     if step == 1 and is_to_the_end and _is_remainder(start, length):
         return start, length - start
     lowest = by_residue(lambda n, a, b: _span(n, a, b, step)[0], length, start, end)
     return lowest, by_residue(lambda n, a, b: _span(n, a, b, step)[1], length, start, end)
+
+
+def _is_open(bound: int, length: Dim) -> bool:
+    """Whether the bound lies beyond the axis, or is one that exporters write for "to the end"."""
+    if isinstance(length, int):
+        return abs(bound) > length
+    return abs(bound) == _TF2ONNX_END or abs(bound) >= _INT32_END
 
 
 def _is_remainder(bound: Dim, length: Dim) -> bool:
@@ -89,7 +96,7 @@ def _span(length: Dim, start: Dim, end: Dim, step: int) -> tuple[Dim, Dim]:
     """The lowest index and the count of what ONNX selects, with its clamping."""
 
     def position(bound: Dim) -> Dim:
-        if isinstance(bound, int) and isinstance(length, Symbolic) and abs(bound) >= _UNBOUNDED:
+        if isinstance(bound, int) and _is_open(bound, length):
             return length if bound > 0 else -1
         return bound + length * is_below_zero(bound)
 
