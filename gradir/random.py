@@ -61,12 +61,18 @@ def normal(
 def uniform(
     shape: DimLike | Iterable[DimLike],
     minval: TensorLike = 0,
-    maxval: TensorLike = 1,
+    maxval: TensorLike | None = None,
     dtype: DTypeLike | None = None,
     seed: int | None = None,
 ) -> Tensor:
-    """Independent uniform numbers from `minval` up to `maxval`, which integers never reach."""
+    """Independent uniform numbers from `minval` up to `maxval`, which integers never reach.
+
+    For floats, `maxval` is 1 by default.
+    """
     type = _result_type(shape, dtype, "fiu", minval, maxval)
+    if maxval is None and not type.is_float:
+        raise OptionError(f"maxval is needed to draw {type.dtype}")
+    maxval = 1 if maxval is None else maxval
     wide = wide_type(type) if type.is_float else type.with_dtype(INT64)
     low, high = _parameter("minval", minval, wide), _parameter("maxval", maxval, wide)
     if _is_known(minval) and _is_known(maxval):
@@ -87,8 +93,6 @@ def bernoulli(
     seed: int | None = None,
 ) -> Tensor:
     """Independent booleans, or zeros and ones, each of which is true with probability `p`."""
-    if isinstance(shape, float):
-        raise ShapeError(f"{shape} is not a shape", hint=f"write bernoulli(shape, p={shape})")
     type = wide_type(_result_type(shape, None, "f", p))
     chance = _parameter("p", p, type)
     if _is_known(p) and not np.all((np.asarray(p) >= 0) & (np.asarray(p) <= 1)):
@@ -98,9 +102,14 @@ def bernoulli(
 
 
 def _result_type(
-    shape: DimLike | Iterable[DimLike], dtype: DTypeLike | None, kinds: str, *parameters: TensorLike
+    shape: DimLike | Iterable[DimLike], dtype: DTypeLike | None, kinds: str, *parameters: object
 ) -> TensorType:
     """Without a `dtype`, it is that of the parameters that are tensors, or else float32."""
+    if isinstance(shape, Tensor | float):
+        raise ShapeError(
+            f"{shape.describe() if isinstance(shape, Tensor) else shape} is not a shape",
+            hint="the shape comes first, as in bernoulli(p.shape, p)",
+        )
     if dtype is None:
         dtype = next((x.dtype for x in parameters if isinstance(x, Tensor)), FLOAT32)
     type = TensorType(as_dtype(dtype), as_shape(shape))
@@ -131,5 +140,7 @@ def _require_range(low: np.ndarray, high: np.ndarray, type: TensorType) -> None:
     else:
         limits = np.iinfo(type.dtype)
         is_valid = (limits.min <= low) & (low < high) & (high - 1 <= limits.max)
+        if np.any(high.astype(object) - low.astype(object) >= 2**63):
+            raise OptionError("cannot draw from a range of 2**63 integers or more")
     if not np.all(is_valid):
         raise OptionError(f"cannot draw {type.dtype} from minval {low} up to maxval {high}")

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from gradir.ir import (
+    FLOAT32,
+    FLOAT64,
     INT64,
     Array,
     Dim,
@@ -94,6 +96,9 @@ def _along(x: TensorLike, axis: int | None) -> tuple[Tensor, int]:
 def _sort_key(x: Tensor) -> Tensor:
     """Values in the same order, of a type that onnxruntime's TopK takes. A NaN would derail it."""
     if x.type.is_float:
-        x = widened(x)
-        return where(isnan(x), np.inf, minimum(x, np.finfo(x.dtype).max))
+        # In a wider type there is room above the infinity. float64 gives up its second greatest.
+        wide = x.astype(FLOAT64) if x.dtype == FLOAT32 else widened(x)
+        top = np.finfo(wide.dtype).max
+        finite = minimum(wide, np.nextafter(top, 0, dtype=wide.dtype))
+        return where(isnan(wide), np.inf, where(wide > top, top, finite))
     return (x + 2**63 if x.dtype == np.uint64 else x).astype(INT64)

@@ -61,6 +61,7 @@ def test_arctan2_has_gradients_on_the_axes_also_in_a_loaded_file(tmp_path):
     "x",
     [
         np.float32([np.nan, 1, np.inf, -np.inf, np.nan, 0, np.inf, -2]),
+        *(np.array([np.nan, np.inf, np.finfo(t).max, 1], t) for t in ("float32", "float64")),
         np.float16([np.inf, 65504, np.nan, -1]),
         np.array([True, False, True, False]),
         np.uint8([200, 3, 3, 255]),

@@ -153,7 +153,10 @@ def test_each_shard_has_its_own_numbers():
         (lambda: gr.random.uniform(3, 0, 300, "uint8"), "uint8 from minval 0"),
         (lambda: gr.random.uniform(3, 0, gr.ones(3), "int64"), "integers with the maxval"),
         (lambda: gr.random.bernoulli(3, 1.5), "between 0 and 1"),
-        (lambda: gr.random.bernoulli(0.3, (2, 2)), r"bernoulli\(shape, p=0.3\)"),
+        (lambda: gr.random.bernoulli(0.3, (2, 2)), "0.3 is not a shape"),
+        (lambda: gr.random.normal(gr.input("x", ("n",))), "'x' .* is not a shape"),
+        (lambda: gr.random.uniform(3, dtype="int64"), "maxval is needed to draw int64"),
+        (lambda: gr.random.uniform(3, -(2**62), 2**62, "int64"), r"a range of 2\*\*63"),
     ],
 )
 def test_bad_arguments_are_named(call, message):
