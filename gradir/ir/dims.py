@@ -123,6 +123,8 @@ class Symbolic:
     def __mul__(self, other: Dim) -> Dim:
         if not _is_dim(other):
             return NotImplemented
+        if isinstance(other, int) and other:  # the terms stay distinct, and in their order
+            return self if other == 1 else Symbolic(tuple((m, a * other) for m, a in self.terms))
         return _collect(
             (tuple(sorted(left + right, key=str)), a * b)
             for left, a in self.terms
@@ -157,6 +159,11 @@ class Symbolic:
         raise ShapeError(f"a fixed size is needed here, but {self} is known only at run time")
 
     def __repr__(self) -> str:
+        return self._text
+
+    @cached_property
+    def _text(self) -> str:
+        """Remembered, since all arithmetic sorts atoms by their text."""
         text = " + ".join(_term_text(*term) for term in self.terms).replace("+ -", "- ")
         match self.terms:
             case [[[Quotient()], 1]]:
