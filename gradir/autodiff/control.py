@@ -9,10 +9,12 @@ from typing import Any
 from gradir import ops
 from gradir.autodiff.reverse import pull_back_or_zeros
 from gradir.autodiff.sweep import depending_on
-from gradir.ir import INT64, Graph, Tensor, TensorType, register_gradient
+from gradir.ir import INT64, Graph, Tensor, TensorType, register_gradient, upstream
+from gradir.ir.errors import GradientError
 from gradir.ir.graph import body_graph
 from gradir.ir.leaves import placeholder, placeholders
 from gradir.ir.rewrite import substitute_tensors
+from gradir.ir.traversal import nested_nodes
 from gradir.ops.branching import Cond
 from gradir.ops.looping import Scan
 from gradir.ops.sizing import BindSize, bind_size, unused_size
@@ -118,6 +120,7 @@ def _carry_history(op: Scan, operands: Sequence[Tensor]) -> Sequence[Tensor]:
     if not op.carried:
         return []
     inputs, results = list(op.body.inputs.values()), list(op.body.outputs.values())
+    _require_repeatable(results[: op.carried])
     body = body_graph(inputs, [*results[: op.carried], *inputs[: op.carried]])
     return replace(op, body=body).apply(*operands)[op.carried :]
 
@@ -153,7 +156,20 @@ def _pull_back_body(
             seeds.append((result, stand_in := placeholder(g.type)))
             actual[stand_in] = g
     found = pull_back_or_zeros(seeds, [inputs[index] for index in needed])
+    _require_repeatable(found)
     return dict(zip(needed, substitute_tensors(found, actual), strict=True))
+
+
+def _require_repeatable(tensors: Sequence[Tensor]) -> None:
+    """A gradient computes these tensors of a body again, and must find the same values."""
+    for node in nested_nodes(upstream(tensors)):
+        if node.op.is_random:
+            raise GradientError(
+                f"cannot differentiate a branch or a loop that holds an opaque {node.op.kind}: "
+                "the gradient would draw other numbers",
+                hint="draw them outside of it, or with gr.random",
+                origin=node.origin,
+            )
 
 
 def _pull_back_sized(

@@ -78,7 +78,10 @@ def seed_for(y: Tensor, cotangent: TensorLike | None = None, *, noun: str = "cot
 def require_differentiable(tensors: Sequence[Tensor]) -> None:
     for tensor in tensors:
         if not isinstance(tensor, Tensor):
-            raise DTypeError(f"gradients are taken of and by tensors, not {tensor!r:.60}")
+            raise DTypeError(
+                f"gradients are taken of and by tensors, not {tensor!r:.60}",
+                hint="pass the function's result, as in gr.gradients(f(x), x)" * callable(tensor),
+            )
         if not tensor.type.is_float:
             raise IntegerGradientError(
                 f"{tensor.describe()} is not floating-point, so it has no gradient",

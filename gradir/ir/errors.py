@@ -58,7 +58,7 @@ class OutOfMemoryError(GradirError, MemoryError):
 
 
 class FallbackWarning(RuntimeWarning):
-    """A session or `vmap` takes a slower way than it was meant to. Its results are still right."""
+    """A session or `vmap` takes a slower way than it was meant to, or an op's noise may repeat."""
 
 
 class GradientError(GradirError):

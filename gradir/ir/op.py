@@ -62,6 +62,11 @@ class Op:
         return 1
 
     @property
+    def is_random(self) -> bool:
+        """Whether the runtime draws new numbers for it each time, so that no state decides them."""
+        return False
+
+    @property
     def kind(self) -> str:
         return type(self).__name__
 

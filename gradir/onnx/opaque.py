@@ -41,15 +41,20 @@ class Opaque(Op):
         return self.reason
 
     @property
+    def is_random(self) -> bool:
+        return any(map(_draws, self._nodes()))
+
+    @property
     def may_be_random(self) -> bool:
         """Whether equal operands may give other results. Nothing is known of other domains."""
+        return any(node.domain or _draws(node) for node in self._nodes())
+
+    def _nodes(self) -> Iterator[NodeProto]:
         graphs = [ModelProto.FromString(self.fragment).graph]
         for graph in graphs:
             for node in graph.node:
-                if node.domain or node.op_type.startswith((*RANDOM_OPS, "Dropout")):
-                    return True
+                yield node
                 graphs += subgraphs(node)
-        return False
 
     def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
         for operand, dtype in zip(operands, self.operand_dtypes, strict=True):
@@ -66,6 +71,15 @@ class Opaque(Op):
         emit.proto.initializer.extend(graph.initializer)
         emit.names.opsets.update({e.domain: e.version for e in model.opset_import if e.domain})
         return tuple(output.name for output in graph.output)
+
+
+def _draws(node: NodeProto) -> bool:
+    """Whether the node's results may differ from one run to the next."""
+    if "Dropout" in node.op_type:
+        return len(node.input) > 2  # the operands that may select training mode
+    bounds = [attribute.f for attribute in node.attribute if attribute.name in ("low", "high")]
+    is_one_value = len(bounds) == 2 and bounds[0] == bounds[1]
+    return node.op_type.startswith(RANDOM_OPS) and not is_one_value
 
 
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:

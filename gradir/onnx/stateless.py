@@ -30,6 +30,10 @@ class RandomCount(Op):
 
     foldable: ClassVar[bool] = False
 
+    @property
+    def is_random(self) -> bool:
+        return True
+
     def infer(self) -> TensorType:
         return TensorType(INT64, ())
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from gradir.ir import Dim, Graph, ShapeError, Tensor, TensorType, register_batching
@@ -10,7 +10,7 @@ from gradir.ir.graph import body_graph
 from gradir.ir.leaves import placeholders
 from gradir.ops import reduction
 from gradir.ops.batch_axis import count_examples, repeat_for_each, with_example_rank
-from gradir.ops.batching import batch_body, batch_by_loop, is_mapped
+from gradir.ops.batching import as_mapped, batch_body, batch_by_loop, is_mapped, warn_of_loop
 from gradir.ops.bodies import types_of
 from gradir.ops.branching import Cond, cond
 from gradir.ops.elementwise import stop_gradient, where
@@ -42,30 +42,28 @@ def _batch_cond(
 
 def _branch_for(chosen: Tensor, body: Graph, captures: Sequence[Tensor]) -> Sequence[Tensor]:
     """The mapped results of `body`, right for the `chosen` examples. It runs if there is one."""
-    (count,), results = chosen.shape, body.outputs.values()
-
-    def run() -> list[Tensor]:
-        found = batch_body(body, _operands_for(chosen, body, captures), count)
-        return _mapped_where([True] * len(found), body, found, count)
 
     def skip() -> list[Tensor]:
-        return [zeros((count, *y.shape), y.dtype) for y in results]
+        return [zeros((*chosen.shape, *y.shape), y.dtype) for y in body.outputs.values()]
 
-    found: list[Tensor] = cond(reduction.any(chosen), run, skip)
+    found: list[Tensor] = cond(
+        reduction.any(chosen), lambda: _results_for(chosen, body, captures), skip
+    )
     return found
 
 
-def _operands_for(chosen: Tensor, body: Graph, operands: Sequence[Tensor]) -> list[Tensor]:
-    """The operands of `body`, in which a chosen example stands in for those that are not.
+def _results_for(chosen: Tensor, body: Graph, operands: Sequence[Tensor]) -> list[Tensor]:
+    """The mapped results of `body`, with a chosen example standing in for those that are not.
 
     On their own values the body might give NaN, which would reach the gradients of shared tensors,
     or read out of range.
     """
-    first = reduction.argmax(chosen.astype("float32"))
-    return [
+    (count,), first = chosen.shape, reduction.argmax(chosen.astype("float32"))
+    safe = [
         _select(chosen, x, stop_gradient(take(x, first, 0))) if is_mapped(x, formal) else x
         for x, formal in zip(operands, body.inputs.values(), strict=True)
     ]
+    return _with_example_axes(batch_body(body, safe, count), body.outputs.values(), count)
 
 
 def _select(chosen: Tensor, mapped: Tensor, other: Tensor) -> Tensor:
@@ -79,10 +77,8 @@ def _batch_scan(op: Scan, *operands: Tensor, mapped: Sequence[bool]) -> Sequence
     pairs = zip(sequences, op.split(mapped)[1], strict=True)
     sequences = [swapaxes(x, 0, 1) if m else x for x, m in pairs]
     others = [*(x.type.with_shape(x.shape[1:]) for x in sequences), *(x.type for x in captures)]
-    first, inputs, results = _settle_carry(op.body, first, others, count)
-    outputs = replace(op, body=body_graph(inputs, results)).apply(*first, *sequences, *captures)
-    stacks = list(zip(outputs, _mapped_results(op.body, results), strict=True))[op.carried :]
-    return [*outputs[: op.carried], *(swapaxes(y, 0, 1) if m else y for y, m in stacks)]
+    first, body = _settle_carry(op.body, first, others, count)
+    return _examples_first(op, body, replace(op, body=body).apply(*first, *sequences, *captures))
 
 
 @register_batching(While)
@@ -91,12 +87,12 @@ def _batch_while(
 ) -> Sequence[Tensor]:
     count = count_examples([limit, going, *operands], mapped)
     first, captures = operands[: op.carried], operands[op.carried :]
-    carry, inputs, results = _settle_carry(op.body, first, [x.type for x in captures], count)
-    if limit.ndim or going.ndim or results[-1].ndim:
-        return _until_all_stop(op, limit, going, operands, count)
-    outputs = replace(op, body=body_graph(inputs, results)).apply(limit, going, *carry, *captures)
-    stacks = list(zip(outputs, _mapped_results(op.body, results), strict=False))[op.carried :]
-    return [*outputs[: op.carried], *(swapaxes(y, 0, 1) if m else y for y, m in stacks)]
+    if not (mapped[0] or mapped[1]):
+        carry, body = _settle_carry(op.body, first, [x.type for x in captures], count)
+        if not types_of(body.outputs)[-1].shape:  # all examples go on, or none
+            outputs = replace(op, body=body).apply(limit, going, *carry, *captures)
+            return _examples_first(op, body, outputs)
+    return _until_all_stop(op, limit, going, operands, count)
 
 
 def _until_all_stop(
@@ -110,31 +106,37 @@ def _until_all_stop(
 
     def step(state: Sequence[Tensor]) -> list[Tensor]:
         running, *carry = state
-        safe = _operands_for(running, op.body, [*carry, *operands[op.carried :]])
-        *results, goes_on = _mapped_where(
-            [True] * (op.carried + 1), op.body, batch_body(op.body, safe, count), count
-        )
+        *results, goes_on = _results_for(running, op.body, [*carry, *operands[op.carried :]])
         carry = [_select(running, new, old) for new, old in zip(results, carry, strict=True)]
         return [running & goes_on & (carry[0] < limit), *carry]
 
-    formal = list(op.body.inputs.values())
-    first = _all_examples(operands[: op.carried], formal, count)
+    first = _with_example_axes(operands[: op.carried], op.body.inputs.values(), count)
     starts = going & (first[0] < limit)
     last: list[Tensor] = while_loop(lambda state: reduction.any(state[0]), step, [starts, *first])
     return last[1:]
 
 
-def _all_examples(tensors: Sequence[Tensor], formal: Sequence[Tensor], count: Dim) -> list[Tensor]:
-    pairs = zip(tensors, formal, strict=False)
-    return [x if is_mapped(x, old) else repeat_for_each(x, count) for x, old in pairs]
+def _with_example_axes(new: Iterable[Tensor], old: Iterable[Tensor], count: Dim) -> list[Tensor]:
+    return [as_mapped(x, example, count) for x, example in zip(new, old, strict=False)]
+
+
+def _examples_first(op: Scan | While, body: Graph, outputs: Sequence[Tensor]) -> list[Tensor]:
+    """The outputs of a loop over the batched `body`, which stacks the steps before the examples."""
+    mapped = _mapped_results(op.body, list(body.outputs.values()))
+    stacks = list(zip(outputs, mapped, strict=False))[op.carried :]
+    return [*outputs[: op.carried], *(swapaxes(y, 0, 1) if m else y for y, m in stacks)]
 
 
 @register_batching(BindSize)
 def _batch_bind_size(
     op: BindSize, n: Tensor, *captures: Tensor, mapped: Sequence[bool]
 ) -> Sequence[Tensor]:
-    """Examples whose sizes differ share no tensor, so they take their turns."""
+    """Examples whose sizes differ cannot be stacked, so they are looped over."""
     if mapped[0]:
+        warn_of_loop(
+            "the gradient of a while loop that they may leave at different steps",
+            "a gradient that is taken outside of vmap is batched",
+        )
         return batch_by_loop(op, n, *captures, mapped=mapped)
     count = count_examples([n, *captures], mapped)
     inputs = placeholders([types_of(op.body.inputs)[0], *(x.type for x in captures)])
@@ -143,8 +145,8 @@ def _batch_bind_size(
 
 def _settle_carry(
     body: Graph, first: Sequence[Tensor], others: Sequence[TensorType], count: Dim
-) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
-    """The first carry, and the batched body's inputs and results, whose carries have its types.
+) -> tuple[list[Tensor], Graph]:
+    """The first carry, and the batched body, which keeps the types of that carry.
 
     A value that starts out shared must be mapped from the start if any step makes it so.
     """
@@ -159,7 +161,7 @@ def _settle_carry(
     for index, x in enumerate(carry):
         if is_mapped(x, results[index]):
             results[index] = repeat_for_each(results[index], count)
-    return carry, inputs, results
+    return carry, body_graph(inputs, results)
 
 
 def _mapped_results(body: Graph, results: Sequence[Tensor]) -> list[bool]:

@@ -51,7 +51,7 @@ def batch_tensors(
             return None
         rule = batching_rule(node.op) or _LOOP
         if rule is _LOOP:
-            _announce_loop(node)
+            _announce_missing_rule(node)
         if rule.takes_mapped:
             built = rule.build(node.op, *operands, mapped=mapped)
         else:
@@ -142,15 +142,19 @@ def _batch_check(
     return op(carrier, reduction.all(condition) if mapped[1] else condition)
 
 
-def _announce_loop(node: Node) -> None:
+def _announce_missing_rule(node: Node) -> None:
     if sizes := node.bound_sizes():
         raise ShapeError(
             f"cannot vmap {node.op.kind}: the size {next(iter(sizes))} of its result "
             "is known only at run time, and may differ from one example to the next"
         )
+    warn_of_loop(f"{node.op.kind}, which has no batching rule", "gr.register_batching adds one")
+
+
+def warn_of_loop(subject: str, remedy: str) -> None:
+    """Say that the node which is being batched is looped over the examples instead."""
     warnings.warn(
-        f"vmap loops over the examples for {node.op.kind}, which has no batching rule "
-        f"({node.origin}); gr.register_batching adds one",
+        f"vmap loops over the examples for {subject} ({current_origin()}); {remedy}",
         FallbackWarning,
         stacklevel=2,
     )

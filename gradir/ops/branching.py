@@ -94,8 +94,8 @@ class Misfit(Op):
         raise ShapeError(self.cause)
 
     def to_onnx(self, emit: Emitter) -> tuple[str, ...]:
-        """A reshape that cannot work. Its size is random, or the file would not even load."""
-        size = emit.node("Cast", emit.node("RandomUniform", shape=[1], low=2.0, high=3.0), to=INT64)
+        """A reshape that cannot work. Its size is drawn, or the file would not even load."""
+        size = emit.node("Cast", emit.node("RandomUniform", shape=[1], low=2.0, high=2.0), to=INT64)
         reshaped = emit.node("Reshape", emit.constant([0], FLOAT32), size)
         zero = emit.node("ReduceSum", reshaped, keepdims=0)
         return tuple(

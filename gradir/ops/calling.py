@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
+import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
 
@@ -29,21 +30,24 @@ from gradir.ir import (
 )
 from gradir.ir.caches import cache_inputs, without_caches
 from gradir.ir.dims import data_dependent_dim, substitute
-from gradir.ir.errors import FeedError, suggest
+from gradir.ir.errors import FallbackWarning, FeedError, suggest
 from gradir.ir.leaves import NamedLeaf
 from gradir.ir.origin import new_site, scoped_name
+from gradir.ir.traversal import nested_nodes
 from gradir.ops.creation import as_tensor, constant
 from gradir.ops.looping import loop_positions
 from gradir.ops.random import COUNTER, SEED, Scramble
 
 _calls_by_leaf: WeakKeyDictionary[Op, Counter[str]] = WeakKeyDictionary()
 _calls_without_leaf: Counter[str] = Counter()
+_called_graphs: WeakSet[Graph] = WeakSet()
 
 
 def call(graph: Graph, arguments: Mapping[str, TensorLike]) -> dict[str, Tensor]:
     """The outputs of `graph`, computed from `arguments` in place of its inputs."""
     if not graph.updates.keys().isdisjoint(graph.parameters):
         raise GraphError("a training step cannot be called", hint="call the model that it trains")
+    _warn_of_repeated_noise(graph)
     if isinstance(arguments, Mapping) and arguments.keys().isdisjoint(cache_inputs(graph.inputs)):
         graph = without_caches(graph)
     actual = _match_inputs(graph, arguments)
@@ -127,6 +131,19 @@ def _own_seed(seed: Tensor, number: int) -> Tensor:
     for position in loop_positions():
         mixed = Scramble()(mixed + position.astype("uint64"))
     return mixed.astype(seed.dtype)
+
+
+def _warn_of_repeated_noise(graph: Graph) -> None:
+    """An op that the runtime draws for has no seed to change, and passes may compute it once."""
+    drawing = next((node.op for node in nested_nodes(graph.nodes) if node.op.is_random), None)
+    if drawing and (loop_positions() or graph in _called_graphs):
+        warnings.warn(
+            f"the opaque {drawing.kind} of this graph does not draw from {SEED}, so calls of "
+            "the graph, steps of a loop and examples of vmap may all get the same numbers",
+            FallbackWarning,
+            stacklevel=4,
+        )
+    _called_graphs.add(graph)
 
 
 def _copy_nodes(

@@ -98,7 +98,7 @@ def _sizes(in_axes: Any, args: Sequence[Any]) -> list[Dim]:
     """The size of each mapped axis."""
 
     def size(leaf: Any, axis: int) -> Dim:
-        x = as_tensor(leaf)
+        x = _as_batch(leaf)
         if not -x.ndim <= axis < x.ndim:
             raise ShapeError(
                 f"cannot vmap over axis {axis} of {x.type}",
@@ -107,6 +107,16 @@ def _sizes(in_axes: Any, args: Sequence[Any]) -> list[Dim]:
         return x.shape[axis]
 
     return flatten(_map_by_axes("in_axes", in_axes, args, size, lambda part: None))
+
+
+def _as_batch(leaf: Any) -> Tensor:
+    try:
+        return as_tensor(leaf)
+    except DTypeError:
+        raise DTypeError(
+            f"vmap maps tensors, arrays, tuples, lists and dicts, not a {type(leaf).__name__}",
+            hint=_SHARING_HINT,
+        ) from None
 
 
 def _common_size(sizes: Sequence[Dim]) -> Dim:

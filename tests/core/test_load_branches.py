@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import gradir as gr
+from gradir.ir.traversal import nested_nodes
 from gradir.onnx.importer import import_model
 from tests.support.checks import assert_all_close, assert_close, run_exported
 from tests.support.onnx_models import run_in_onnxruntime
@@ -25,6 +26,7 @@ def test_sizes_that_fit_one_branch_can_be_fixed_and_saved(tmp_path):
     gr.save(graph, tmp_path / "fixed.onnx")
     for each in (graph, gr.load(tmp_path / "fixed.onnx")):
         assert_all_close(run_exported(each, feeds), run_in_onnxruntime(model, feeds))
+        assert not any(node.op.is_random for node in nested_nodes(each.nodes))
     with pytest.raises(Exception, match="cannot be reshaped"):
         run_exported(graph, feeds | {"rate": np.array(8000)})
 

@@ -1,5 +1,6 @@
 """vmap beyond single ops: its arguments, nesting, control flow, effects and fallbacks."""
 
+import warnings
 from collections import namedtuple
 from dataclasses import dataclass
 
@@ -11,10 +12,11 @@ import gradir as gr
 from gradir import nn
 from gradir.ir import Role, evaluate
 from gradir.ir.traversal import nested_nodes
-from gradir.onnx import export
+from gradir.onnx import export, import_model
 from gradir.ops.convolution import Conv
 from gradir.ops.window import Window
 from tests.support.checks import assert_close
+from tests.support.onnx_models import make_model
 from tests.support.running import run
 
 pytestmark = pytest.mark.filterwarnings("error::gradir.FallbackWarning")
@@ -165,6 +167,18 @@ def test_a_branch_never_sees_the_examples_that_do_not_take_it(x):
     assert_close(y, np.where(x > 0, root, -4 * x))
     assert_close(dx, np.where(x > 0, 2 / root, 0))
     assert_close(dw, np.where(x > 0, x / 2 / root, -x).sum())
+
+
+def test_an_unselected_nan_stays_out_of_a_gradient_in_either_order():
+    def function(scale, v):
+        return gr.sum(gr.where(v > 0, gr.sqrt(scale) * v, 0))
+
+    def build(scale, v):
+        inside = gr.vmap(lambda scale, v: gr.gradients(function(scale, v), scale))(scale, v)
+        return inside, gr.gradients(gr.vmap(function)(scale, v), scale)
+
+    for slopes in run(build, [4, -1], [[1, -2, 3], [-1, -2, -3]]):
+        assert_close(slopes, [1.0, 0])
 
 
 def test_a_shared_condition_or_carry_stays_shared():
@@ -318,8 +332,7 @@ def test_an_op_without_a_rule_is_looped_over_with_a_warning():
 
 
 def imported(tmp_path, text):
-    header = '<ir_version: 10, opset_import: ["" : 21]>'
-    onnx.save(onnx.parser.parse_model(header + text), tmp_path / "model.onnx")
+    onnx.save(make_model(text), tmp_path / "model.onnx")
     model = gr.load(tmp_path / "model.onnx")
     return lambda x: model({"x": x})["y"]
 
@@ -334,6 +347,46 @@ def test_an_opaque_op_is_looped_over_unless_its_size_depends_on_the_data(tmp_pat
         gr.vmap(nonzero)(X)
 
 
+def with_opaque_noise(tmp_path):
+    """A file of gradir's whose random op the runtime draws for, as `gradir optimize` writes."""
+    text = "g (float[3] x) => (float[3] y) { noise = RandomNormal<shape=[3]>() y = Mul(x, noise) }"
+    gr.save(import_model(make_model(text), count_noise=False), tmp_path / "model.onnx")
+    model = gr.load(tmp_path / "model.onnx")
+    return lambda x: model({"x": x})["y"]
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda model: gr.vmap(model)(X),
+        lambda model: gr.scan(lambda _, x: (None, model(x)), None, X),
+        lambda model: gr.while_loop(lambda x: x.sum() < 9, model, X[0]),
+        lambda model: model(X[0]) - model(X[1]),
+    ],
+)
+def test_opaque_noise_that_may_repeat_is_warned_of(use, tmp_path):
+    with_opaque_noise(tmp_path)(X[0])  # a single call is right, and silent
+    with pytest.warns(gr.FallbackWarning, match="RandomNormal.* may all get the same numbers"):
+        use(with_opaque_noise(tmp_path))
+
+
+@pytest.mark.parametrize(
+    "control",
+    [
+        lambda step, x: gr.cond(x[0] > 0, step, gr.sin, x),
+        lambda step, x: gr.scan(lambda c, _: (step(c), None), x, length=2)[0],
+        lambda step, x: gr.scan(lambda c, _: (step(c), c * x), gr.ones(3), length=2)[1],
+        lambda step, x: gr.while_loop(lambda c: c.sum() < 9, step, x),
+    ],
+)
+def test_a_gradient_never_draws_opaque_noise_again(control):
+    warnings.filterwarnings("ignore", ".* the same numbers")
+    text = "g (float[3] x) => (float[3] y) { noise = RandomNormalLike(x) y = Mul(x, noise) }"
+    model, x = import_model(make_model(text), count_noise=False), X[0]
+    with pytest.raises(gr.GradientError, match="RandomNormalLike: the gradient would draw other"):
+        gr.gradients(control(lambda x: model({"x": x})["y"], x), x)
+
+
 def leak():
     inner = []
     gr.vmap(lambda x: inner.append(x * 2))(X)
@@ -346,6 +399,7 @@ def leak():
         (lambda: gr.vmap(X), "vmap takes a function, not a Tensor"),
         (lambda: gr.vmap(gr.add)(X, W), "one number of examples, not n and 3"),
         (lambda: gr.vmap(gr.add)(X, 2.0), r"cannot vmap over axis 0 of f32\[\]"),
+        (lambda: gr.vmap(gr.add)(X, "same"), "vmap maps tensors, .* not a str"),
         (lambda: gr.vmap(gr.sin, 2)(X), "cannot vmap over axis 2"),
         (lambda: gr.vmap(gr.sin, None)(X), "needs a positional argument to map over"),
         (lambda: gr.vmap(gr.sin, (0, 0))(X), r"in_axes \(0, 0\) does not have the structure"),

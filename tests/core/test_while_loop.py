@@ -92,11 +92,9 @@ def test_examples_of_vmap_stop_on_their_own_in_either_order_with_the_gradient():
         return gr.while_loop(lambda c: c[0] > 1, body, (x, x))[1]
 
     x, starts = gr.input("x", ("n",)), np.float32([0.5, 3.5, 1.5])
-    found = run(
-        {"x": starts},
-        outside=gr.gradients(gr.vmap(total)(x), x),
-        inside=gr.vmap(lambda x: gr.gradients(total(x), x))(x),
-    )
+    with pytest.warns(gr.FallbackWarning, match="loops over the examples for the gradient of a"):
+        inside = gr.vmap(lambda x: gr.gradients(total(x), x))(x)
+    found = run({"x": starts}, outside=gr.gradients(gr.vmap(total)(x), x), inside=inside)
     expected = [1 + np.sum(np.arange(start - 1, 0, -1) ** -0.5) / 2 for start in starts]
     assert_all_close(found, {"outside": expected, "inside": expected})
 

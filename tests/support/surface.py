@@ -31,7 +31,7 @@ MADE_BY_GRADIR = {
 """Their constructors are internal."""
 INTERNAL = {
     gr.Graph: "consumers named_tensors outer_size_names results",
-    gr.Op: "attributes binds_sizes bodies map_bodies size_names with_sizes",
+    gr.Op: "attributes binds_sizes bodies is_random map_bodies size_names with_sizes",
     gr.Emitter: "body",
     gr.Tensor: "describe index inputs node op origin",
     gr.TensorType: "with_sizes",
