@@ -13,6 +13,7 @@ from onnx import NodeProto
 from gradir.ir import Graph, Op, Tensor, TensorType, Variable
 from gradir.ir.caches import cache_inputs, without_caches
 from gradir.onnx.importer.structure import reads
+from gradir.onnx.importer.weights import Place
 from gradir.onnx.loading import ModelFile
 
 
@@ -25,9 +26,10 @@ class Reference:
 
     @classmethod
     def of(cls, file: ModelFile, **options: Any) -> Reference:
-        tensors: dict[str, Tensor] = {}
+        tensors: dict[Place, Tensor] = {}
         with warnings.catch_warnings(action="ignore"):  # the user has had them from `load`
-            return cls(file.load(tensors=tensors, **options), tensors)
+            graph = file.load(tensors=tensors, **options)
+        return cls(graph, {place.value: x for place, x in tensors.items() if not place.bodies})
 
     def like(self, graph: Graph) -> Reference:
         """Without the file's key-value caches, if `graph` has been rid of them."""

@@ -75,7 +75,7 @@ class ModelFile:
         batch_norm: str = "file",
         update_statistics: bool = False,
         dropout: Literal["counted", "stateless", "off"] = "counted",
-        tensors: dict[str, Tensor] | None = None,
+        tensors: dict[Place, Tensor] | None = None,
     ) -> Graph:
         """The file's graph. `batch_norm` is as for `gr.load`.
 

@@ -6,7 +6,7 @@ import pytest
 from onnx.helper import make_node
 
 import gradir as gr
-from gradir import nn, optim
+from gradir import mapping, nn, optim
 from tests.support.viewed import chain, layered_step, save_nodes
 
 EQUAL, FORM = "No differences.", "They differ only in form"
@@ -102,6 +102,55 @@ def test_a_ratio_is_the_same_as_an_attribute_and_as_an_operand(tmp_path):
     as_operand = save_nodes(tmp_path / "new.onnx", [make_node("Dropout", "xr", "y")], r=0.1)
     assert verdict(with_attribute(0.1), as_operand).startswith(FORM)
     assert verdict(with_attribute(0.1), with_attribute(0.5)).startswith(MEANING)
+
+
+def two_dropouts(path, first, second):
+    nodes = [make_node("Identity", "r", "q"), make_node("Dropout", "xq", "d")]
+    return save_nodes(path, [*nodes, make_node("Dropout", "ds", "y")], r=first, s=second)
+
+
+def test_each_setting_that_only_training_uses_counts(tmp_path):
+    a, b = tmp_path / "a.onnx", tmp_path / "b.onnx"
+    swapped = verdict(two_dropouts(a, 0.3, 0.1), two_dropouts(b, 0.1, 0.3))
+    assert swapped.startswith(f"{MEANING}: a Dropout's ratio was 0.3 and is 0.1")
+    dropped = verdict(a, save_nodes(b, [make_node("Identity", "x", "y")]))
+    assert dropped.startswith(FORM) and dropped.endswith("Dropout nodes was 2 and is 0.")
+
+    for path, half in [(a, 0.1), (b, 0.2)]:
+        save_nodes(path, [make_node("Add", "rr", "q"), make_node("Dropout", "xq", "y")], r=half)
+    assert "ratio is computed" in verdict(a, b)
+
+    for path, momentum in [(a, {}), (b, {"momentum": 0.5})]:
+        node = make_node("BatchNormalization", "xsbmv", "y", **momentum)
+        save_nodes(path, [node], **dict.fromkeys("sbmv", (1, 2)))
+    assert verdict(a, b).startswith(f"{MEANING}: a BatchNormalization's momentum was 0.9")
+
+
+def test_a_row_that_the_test_does_not_reach_is_no_matter_of_form():
+    def lookup(last_row, double):
+        table = gr.parameter("table", [[1.0], [2], [last_row]])
+        return gr.Graph({"y": double(gr.take(table, gr.input("ids", (3,), "int64"), axis=0))})
+
+    said = verdict(lookup(3, lambda y: y * 2), lookup(9, lambda y: y + y))
+    assert said.startswith(f"{UNSURE}: the values of 'table' differ")
+
+
+def test_one_number_counts_in_a_file_whose_weights_are_read_lazily(tmp_path, monkeypatch):
+    monkeypatch.setattr(mapping, "LEAST_MAPPED_BYTES", 1)
+    weights, nodes = np.ones((2, 5000)), [make_node("MatMul", "xw", "y")]
+    old = save_nodes(tmp_path / "a.onnx", nodes, w=weights)
+    weights[-1, -1] += 1e-6
+    view = gr.view(old, diff=save_nodes(tmp_path / "b.onnx", nodes, w=weights))
+    assert view._remarks[-1].startswith(UNSURE) and view._steps[1].changes == {"changed": 1}
+
+
+def test_a_size_may_be_named_in_one_model_only():
+    named, fixed = of_x(gr.sin), of_x(gr.sin, (5, 4))
+    for old, new in [(named, fixed), (fixed, named)]:
+        said = gr.view(old, diff=new, sizes={"n": 5})._remarks[-1]
+        assert said.startswith(FORM) and said.endswith("That is for n=5.")
+    with pytest.raises(gr.OptionError, match="'m'"):
+        gr.view(named, diff=fixed, sizes={"m": 5})
 
 
 def test_a_removed_node_may_have_read_a_result_that_is_gone(tmp_path):

@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+from gradir.ir import Role
+from gradir.passes.memory.modes import format_size
 from gradir.tools.viewer.blocks import Block, Item
 from gradir.tools.viewer.layers import has_weights, layer_kind
 from gradir.tools.viewer.naming import is_telling, local_name
@@ -17,11 +19,14 @@ from gradir.tools.viewer.scene import Change, Kind, Scene, Vertex, shorten
 
 _LONGEST = 48
 _LONGEST_LIST = 30
+_ADAPTER = "add_lora"
+"""Its nodes share the site of the layer that they adapt."""
 _BIASES = ("add", "bias_add")
 _ARITHMETIC = (*_BIASES, "sub", "subtract", "mul", "multiply", "div", "divide", "pow", "sqrt")
 _REGION_DETAILS = re.compile(r" (F\(|#|\d).*")
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 _INNERMOST_BRACKETS = re.compile(r"\w*\([^()]*\)")
+_PARTLY_ELIDED = re.compile(r"(?:(?<=\[)|(?<=, ))[^,]*…[^,\]]*")
 _NARROW, _WIDE = " !'(),./:;I[]fijlrt|", "%@MWmw…"
 
 
@@ -66,7 +71,7 @@ def _contents(members: Sequence[Vertex], label: str) -> list[str]:
     layers = {vertex.site: vertex.layer for vertex in ops if vertex.layer}
     work: Counter[str] = Counter()
     for vertex in [vertex for vertex in ops if vertex.flops] or ops:
-        if vertex.site not in layers:
+        if vertex.site not in layers or vertex.call == _ADAPTER:
             work[_function_of(vertex, label)] += vertex.flops
     work.pop(label, None)
     size = _size(members)
@@ -96,9 +101,13 @@ def _listed(names: Sequence[str]) -> str:
 
 
 def _size(members: Sequence[Vertex]) -> str:
-    if parameters := sum(vertex.size for vertex in members if vertex.kind is Kind.PARAMETER):
-        return _counted(parameters, "parameter")
-    return _counted(len(members), "node")
+    """Frozen and quantised weights are state, and may far outweigh the parameters."""
+    parameters = [vertex for vertex in members if vertex.kind is Kind.PARAMETER]
+    state = sum(v.bytes for v in members if v.kind is Kind.STATE and v.role is Role.FORWARD)
+    parts = [_counted(count, "parameter")] if (count := sum(v.size for v in parameters)) else []
+    if state > sum(vertex.bytes for vertex in parameters):
+        parts.append(f"{format_size(state)} of state")
+    return ", ".join(parts) or _counted(len(members), "node")
 
 
 def _counted(number: int, noun: str) -> str:
@@ -113,10 +122,12 @@ def _badge(scene: Scene, members: Sequence[Vertex]) -> str:
 
 
 def short_type(text: str) -> str:
-    """In a long type, the insides of size expressions give way before whole axes do."""
-    while len(text) > _LONGEST and _INNERMOST_BRACKETS.search(text):
+    """In a long type, the sizes that are long formulas give way."""
+    if len(text) <= _LONGEST:
+        return text
+    while _INNERMOST_BRACKETS.search(text):
         text = _INNERMOST_BRACKETS.sub("…", text)
-    return text
+    return _PARTLY_ELIDED.sub("…", text)
 
 
 def printable(text: str) -> str:

@@ -20,7 +20,7 @@ from gradir.passes.attribution import kernel_title
 from gradir.passes.flops import node_flops
 from gradir.passes.fusion.nests import Fused
 from gradir.tools.viewer.from_onnx import describe_attributes
-from gradir.tools.viewer.layers import describe_layer, kind_of
+from gradir.tools.viewer.layers import describe_layer, kind_of, written_layer
 from gradir.tools.viewer.scene import (
     Kind,
     Operand,
@@ -64,13 +64,13 @@ class _Reader:
         for node in graph.nodes:
             origin = node.origin
             scope = _nest(within, split_scope(origin.scope))
-            summary = describe_layer(node)
+            summary = describe_layer(node, origin.call)
             vertex = Vertex(
                 name=", ".join([tensor.name for tensor in node.outputs if tensor.name]),
                 node_name=imported_name(origin),
                 call=origin.call if kind_of(node.op) is Kind.OP else "",
                 summary=summary,
-                layer=origin.layer or summary,
+                layer=written_layer(origin, summary),
                 operands=(*map(found.__getitem__, node.inputs), *self._read_bodies(node.op, scope)),
                 scope=scope,
                 source=origin.source,

@@ -39,7 +39,7 @@ _ABBREVIATIONS = [("float", "f"), ("uint", "u"), ("int", "i")]
 
 
 def scene_of_model(model: ModelProto, folder: Path, facts: Facts) -> Scene:
-    """`facts` adds to what the file says of the main graph's nodes and weights."""
+    """`facts` adds to what the file says of its nodes and weights."""
     if not facts.has_types or any(any(subgraphs(node)) for node in model.graph.node):
         model = infer_shapes(model, facts.given)
     scene = Scene(assumed=dict(facts.sizes or {}))
@@ -59,7 +59,7 @@ class _Reader:
         graph: GraphProto,
         outer: ChainMap[str, Operand],
         within: tuple[str, ...],
-        facts: Facts | None = None,
+        facts: Facts | None,
     ) -> None:
         self.scene, self.graph, self.within, self.facts = scene, graph, within, facts
         self.folder, self.values = folder, outer.new_child()
@@ -109,7 +109,8 @@ class _Reader:
             for body in [attribute.g] if attribute.HasField("g") else attribute.graphs:
                 label = f"{node.name.rpartition('/')[2] or holder.op} {attribute.name}"
                 within = (*holder.scope, label)
-                yield from _Reader(self.scene, self.folder, body, self.values, within).read()
+                facts = self.facts and self.facts.of_body(node, attribute.name)
+                yield from _Reader(self.scene, self.folder, body, self.values, within, facts).read()
 
     def _add_tensor(self, name: str, tensor: TensorProto) -> Vertex:
         self.types[name] = helper.make_tensor_type_proto(tensor.data_type, tensor.dims)
@@ -123,11 +124,12 @@ class _Reader:
         return vertex
 
     def _add_leaf(self, name: str, **known: Any) -> Vertex:
+        is_carried = self.within and known["kind"] is Kind.INPUT  # another tensor in each step
         fields = {
             "site": self._fresh_site(),
             "types": (_type_text(self.types.get(name)),),
             **known,
-            **(self.facts.of_leaf(name) if self.facts else {}),
+            **(self.facts.of_leaf(name) if self.facts and not is_carried else {}),
         }
         vertex = Vertex(op=fields["kind"].capitalize(), name=name, scope=self.within, **fields)
         return self._define(vertex, [name])

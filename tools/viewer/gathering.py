@@ -29,18 +29,21 @@ class Gatherer:
             if is_block(child, Grouping.SITE) and (ops := self._forward_ops([child])):
                 calls[child] = ops[0].call, ops[0].source
         flow = self._flow(block)
-        linked: nx.Graph[Item] = nx.empty_graph([c for c, (call, _) in calls.items() if call])
+        linked: nx.Graph[Item] = nx.empty_graph(calls)
+        named = {child for child, (call, _) in calls.items() if call}  # older files record none
         linked.add_edges_from(
-            (a, b) for a, b in flow.edges if a in linked and calls[a] == calls.get(b)
+            (a, b) for a, b in flow.edges if a in named and calls[a] == calls.get(b)
         )
-        has_scopes = any(is_block(child, Grouping.SCOPE) for child in block.children)
+        has_layers = len(self._layers(block)) >= _SMALLEST_GATHERING or any(
+            is_block(child, Grouping.SCOPE) for child in block.children
+        )
         groups = []
         for members in _components(linked):
             ops = self._forward_ops(members)
             # Among layers, an activation with the pieces of its gradient is one box as well.
-            is_clutter = has_scopes and len(members) == 1 and len(vertices_of(members[0])) > 2
+            is_clutter = has_layers and len(members) == 1 and len(vertices_of(members[0])) > 2
             if is_clutter or len({vertex.op for vertex in ops}) > 1:
-                label = local_name(ops[0]) if ops[0].is_imported else ops[0].call
+                label = local_name(ops[0]) if ops[0].is_imported else ops[0].call or ops[0].op
                 groups.append(Block(Grouping.CALL, label, members))
         _adopt(block, groups)
 

@@ -68,9 +68,10 @@ class Arrow:
 
     @property
     def label(self) -> str:
+        """Of several types, the one with the most axes."""
         if self.more_targets:
             return f"also to {self.more_targets} later blocks"
-        first, *others = self.tensors.values()
+        first, *others = sorted(self.tensors.values(), key=lambda type: -type.count(","))
         return f"{first} +{len(others)}" if others else first
 
 

@@ -16,9 +16,11 @@ from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from gradir.ir import Constant, Node, Tensor, Variable, upstream
 from gradir.ir.dims import substitute
+from gradir.onnx.importer.origins import Origins
+from gradir.onnx.importer.weights.stored import Bodies, Place, into
 from gradir.passes.flops import count_flops
 from gradir.tools.commands.sizes import OTHER_SIZE
-from gradir.tools.viewer.layers import describe_layer, kind_of
+from gradir.tools.viewer.layers import describe_layer, kind_of, written_layer
 from gradir.tools.viewer.scene import Kind, checksum_of_op, count
 
 
@@ -33,6 +35,8 @@ class Facts(Protocol):
 
     def of_leaf(self, name: str) -> dict[str, Any]: ...
 
+    def of_body(self, holder: NodeProto, attribute: str) -> Facts | None: ...
+
 
 class ImportedFacts:
     """From the tensors that the file's values were imported as. Ask for the nodes in order."""
@@ -41,28 +45,27 @@ class ImportedFacts:
 
     def __init__(
         self,
-        tensors: Mapping[str, Tensor],
+        tensors: Mapping[Place, Tensor],
         given: Mapping[str, int],
         sizes: Mapping[str, int] | None,
         summaries: Mapping[str, dict[str, Any]] | None = None,
+        bodies: Bodies = (),
     ) -> None:
         self.given, self.sizes = given, sizes
-        self._tensors, self._summaries = tensors, summaries
+        self._tensors, self._summaries, self._bodies = tensors, summaries, bodies
         self._claimed: set[Tensor] = set()
 
     def of_node(self, node: NodeProto) -> dict[str, Any]:
-        known = [self._tensors[name] for name in node.output if name in self._tensors]
-        operands = [self._tensors[name] for name in node.input if name in self._tensors]
-        self._claimed.update(operands)
-        made = [each for each in upstream(known, stop=self._claimed) if each.inputs]
-        self._claimed.update(y for each in made for y in each.outputs)
-        fields = self._of_values(node.output) if known else {}
-        return fields | self._of_work(made) if made else fields
+        if not self._known(node.output):
+            return {}
+        # A node may be imported together with an earlier one, which has been counted.
+        call = Origins().of(node).call
+        made = [each for each in self._claim(node) if each.origin.call == call]
+        return self._of_values(node.output) | (self._of_work(made, call) if made else {})
 
     def of_leaf(self, name: str) -> dict[str, Any]:
-        if name not in self._tensors:
+        if (tensor := self._find(name)) is None:
             return {}
-        tensor = self._tensors[name]
         fields = self._of_values([name]) | {"site": tensor.origin.site}
         if kind_of(tensor.op) is not Kind.OP:
             fields["kind"] = kind_of(tensor.op)
@@ -70,13 +73,32 @@ class ImportedFacts:
             fields["checksum"] = checksum_of_op(tensor.op)
         return fields
 
-    def _of_work(self, nodes: Sequence[Node]) -> dict[str, Any]:
-        summary = next(filter(None, map(describe_layer, nodes)), "")
+    def of_body(self, holder: NodeProto, attribute: str) -> Facts:
+        bodies = into(self._bodies, holder, attribute)
+        return _BodyFacts(self._tensors, self.given, self.sizes, None, bodies)
+
+    def _find(self, name: str) -> Tensor | None:
+        """A subgraph also sees the values of the graphs around it."""
+        depths = reversed(range(len(self._bodies) + 1))
+        places = (Place(name, self._bodies[:depth]) for depth in depths)
+        return next((self._tensors[place] for place in places if place in self._tensors), None)
+
+    def _known(self, names: Sequence[str]) -> list[Tensor]:
+        return [tensor for tensor in map(self._find, names) if tensor is not None]
+
+    def _claim(self, node: NodeProto) -> list[Node]:
+        """The nodes between its operands and its results that no earlier one has taken."""
+        self._claimed.update(self._known(node.input))
+        made = [n for n in upstream(self._known(node.output), stop=self._claimed) if n.inputs]
+        self._claimed.update(y for each in made for y in each.outputs)
+        return made
+
+    def _of_work(self, nodes: Sequence[Node], call: str) -> dict[str, Any]:
         flops = count(count_flops(nodes), self.sizes)
-        return {"site": nodes[-1].origin.site, "summary": summary, "layer": summary, "flops": flops}
+        return {"site": nodes[-1].origin.site, "flops": flops, **_as_layer(nodes, call)}
 
     def _of_values(self, names: Sequence[str]) -> dict[str, Any]:
-        results = [self._tensors.get(name) for name in names]
+        results = [self._find(name) for name in names]
         known = [y for y in results if y is not None]
         fields: dict[str, Any] = {
             "types": tuple("" if y is None else self._type_text(y) for y in results),
@@ -89,6 +111,20 @@ class ImportedFacts:
 
     def _type_text(self, tensor: Tensor) -> str:
         return str(tensor.type.with_shape([substitute(dim, self.given) for dim in tensor.shape]))
+
+
+class _BodyFacts(ImportedFacts):
+    """Only layers and weights. Types may vary from step to step, and costs are the holder's."""
+
+    def of_node(self, node: NodeProto) -> dict[str, Any]:
+        return _as_layer(self._claim(node), node.op_type)
+
+
+def _as_layer(nodes: Sequence[Node], call: str) -> dict[str, Any]:
+    for node in nodes:
+        if summary := describe_layer(node, call):
+            return {"summary": summary, "layer": written_layer(node.origin, summary)}
+    return {}
 
 
 class InferredFacts:
@@ -114,6 +150,9 @@ class InferredFacts:
 
     def of_leaf(self, name: str) -> dict[str, Any]:
         return {"bytes": self._bytes(name)}
+
+    def of_body(self, holder: NodeProto, attribute: str) -> None:
+        return None
 
     def _bytes(self, name: str) -> int:
         element, shape = self._types.get(name, (TensorProto.UNDEFINED, []))

@@ -31,7 +31,7 @@ _PLAN_OPTIONS = ("device", "atrous", "forms", "kernels")
 
 
 def model_step(subject: Subject) -> Step:
-    return Step("model", subject.scene(), remarks=subject.notes)
+    return Step("model", subject.scene(), subject.counting_notes, subject.notes)
 
 
 def comparison_steps(before: Subject, after: Subject) -> list[Step]:
@@ -46,9 +46,9 @@ def comparison_steps(before: Subject, after: Subject) -> list[Step]:
     changes = compare(old, new, same_sites=False)
     changes.verdict = judge(before, after, [old, new])
     return [
-        Step(before.name, old, remarks=before.notes),
+        Step(before.name, old, before.counting_notes, before.notes),
         Step("changes", changes, [f"From {before.name} to {after.name}."]),
-        Step(after.name, new, remarks=after.notes),
+        Step(after.name, new, after.counting_notes, after.notes),
     ]
 
 
@@ -97,7 +97,7 @@ def measured_steps(
     traced = sum((vertex.measured or {}).get("seconds", 0) for vertex in model.vertices)
     if timing.total and (lost := 1 - traced / timing.total) > 0.005:
         notes.append(f"{lost:.0%} of the run went to work that belongs to none of these nodes.")
-    return [Step("model", model, notes), *steps, last]
+    return [Step("model", model, [*notes, *subject.counting_notes]), *steps, last]
 
 
 def _plan_step(

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from gradir.files import PathLike
 from gradir.ir import Graph, GraphError, OptionError, Tensor
+from gradir.ir.binding import size_names
 from gradir.ir.errors import FeedError, GradirError, suggest
 from gradir.ir.options import require_count
 from gradir.onnx import conventions
+from gradir.onnx.importer.weights import Place
 from gradir.onnx.loading import ModelFile
 from gradir.onnx.reading import read_model
+from gradir.ops.branching import Cond
+from gradir.ops.while_loops import While
 from gradir.passes.pipeline import fix_sizes
 from gradir.tools.commands.sizes import example_sizes
 from gradir.tools.viewer.from_graph import scene_of_graph
@@ -29,7 +33,7 @@ class Subject:
     graph: Graph | None
     """None for a file that cannot be imported."""
     file: ModelFile | None = None
-    tensors: Mapping[str, Tensor] = field(default_factory=dict)
+    tensors: Mapping[Place, Tensor] = field(default_factory=dict)
     """What each of the file's values was imported as."""
     problem: str = ""
     """Why the file could not be imported."""
@@ -38,11 +42,17 @@ class Subject:
     given: Mapping[str, int] = field(default_factory=dict)
     """The named sizes that the user has fixed."""
 
+    @property
+    def size_names(self) -> Collection[str]:
+        if self.graph is not None:
+            return size_names(self.graph.inputs)
+        assert self.file is not None
+        return assumed_sizes(self.file.model)
+
     def with_sizes(self, given: Mapping[str, int] | None) -> Subject:
-        if self.graph is None and self.file is not None:
-            known = assumed_sizes(self.file.model)
+        if self.graph is None:
             for name, size in (given or {}).items():
-                if name not in known:
+                if name not in (known := self.size_names):
                     hint = suggest(name, known)
                     raise OptionError(f"no input has a size named {name!r}", hint=hint)
                 require_count(f"size {name!r}", size)
@@ -99,11 +109,29 @@ class Subject:
             return [f"{self.name} has no FLOPs or bytes: {error.cause}; {error.hint}"]
         return []
 
+    @property
+    def counting_notes(self) -> list[str]:
+        """Of the nodes whose FLOPs depend on the data."""
+        if self.graph is None or self.sizes is None:
+            return []
+        return [*dict.fromkeys(_counting_notes(self.graph))]
+
     def require_graph(self, purpose: str) -> Graph:
         if self.graph is None or self.is_raw:
             cause = self.problem or "it is shown raw"
             raise GraphError(f"cannot {purpose} {self.name}: {cause}")
         return self.graph
+
+
+def _counting_notes(graph: Graph) -> Iterator[str]:
+    for node in graph.nodes:
+        match node.op:
+            case While():
+                yield "The FLOPs of a while loop are those of one step."
+            case Cond():
+                yield "The FLOPs of a choice between branches are those of the costlier one."
+        for body in node.op.bodies:
+            yield from _counting_notes(body)
 
 
 def open_subject(model: Graph | PathLike, name: str = "graph", *, raw: bool) -> Subject:
@@ -117,7 +145,7 @@ def open_subject(model: Graph | PathLike, name: str = "graph", *, raw: bool) -> 
         )
     file = ModelFile(model)  # one that is not a model at all is an error
     path = file.path
-    tensors: dict[str, Tensor] = {}
+    tensors: dict[Place, Tensor] = {}
     try:
         return Subject(path.name, file.load(tensors=tensors), file, tensors, is_raw=raw)
     except GradirError as error:

@@ -14,6 +14,7 @@ from gradir.ops.random import COUNTER
 from gradir.tools.viewer.from_graph import scene_of_graph
 from gradir.tools.viewer.scene import Kind, Scene, Vertex
 from gradir.tools.viewer.subjects import Subject
+from gradir.tools.viewer.training_settings import changed_setting, unmatched_settings
 from gradir.tools.viewer.trials import compare_runs, interface_difference
 
 _EQUAL = "No differences."
@@ -23,31 +24,40 @@ _UNSURE = "They differ, perhaps in meaning"
 
 
 def judge(before: Subject, after: Subject, shown: Sequence[Scene]) -> str:
-    """One sentence, with its evidence. `shown` has the scene of each."""
+    """A sentence with its evidence, and any limits to it. `shown` has the scene of each."""
     if _are_equal_files(before, after):
         return _EQUAL
     for side in (before, after):
         if side.graph is None:
             return f"{_UNSURE}: {side.name} cannot be imported, so their results are not compared."
-    old, new = before.sized, after.sized
-    if difference := interface_difference(old, new):
+    if difference := interface_difference(before.sized, after.sized):
         return f"{_MEANING}: {difference}."
-    was, now = map(_dropout_ratios, shown)
-    if len(was) == len(now) and sorted(was) != sorted(now):
-        a, b = next((a, b) for a, b in zip(was, now, strict=True) if a != b)
-        return f"{_MEANING}: a Dropout's ratio was {a} and is {b}, which matters in training."
+    if difference := changed_setting(*shown):
+        return f"{_MEANING}: {difference}, which matters in training."
+    verdict = _by_computation(before, after)
+    if not verdict.startswith((_EQUAL, _FORM)):
+        return verdict
+    sizes = ", ".join(f"{name}={size}" for name, size in {**before.given, **after.given}.items())
+    limits = [sizes and f"That is for {sizes}.", unmatched_settings(*shown)]
+    return " ".join([verdict, *filter(None, limits)])
+
+
+def _by_computation(before: Subject, after: Subject) -> str:
+    old, new = before.sized, after.sized
     scenes = [scene_of_graph(graph, None) for graph in (old, new)]
     if not _agree(scenes, _exactly):
-        return _by_results(old, new, has_same_wiring=_agree(scenes, _wiring))
+        return _by_results(old, new, scenes)
     if before.file or after.file:
         return f"{_FORM}: both are imported as the same computation, with the same weights."
     layouts = [[(v.kind, v.name, v.scope, v.operands) for v in scene.vertices] for scene in scenes]
-    if layouts[0] != layouts[1] or old.memory != new.memory:
-        return f"{_FORM}: both are the same computation, with the same weights."
-    return _EQUAL
+    is_equal = layouts[0] == layouts[1] and old.memory == new.memory
+    if is_equal and before.given == after.given:
+        return _EQUAL
+    return f"{_FORM}: both are the same computation, with the same weights."
 
 
-def _by_results(old: Graph, new: Graph, *, has_same_wiring: bool) -> str:
+def _by_results(old: Graph, new: Graph, scenes: list[Scene]) -> str:
+    has_same_wiring = _agree(scenes, _wiring)
     try:
         outcome = compare_runs(old, new)
     except GradirError as error:
@@ -56,6 +66,8 @@ def _by_results(old: Graph, new: Graph, *, has_same_wiring: bool) -> str:
         return f"{_UNSURE}: {outcome.finding}, but they also draw random numbers."
     if outcome.differs:
         return f"{_MEANING}: {outcome.finding}."
+    if weight := _changed_weight(scenes):
+        return f"{_UNSURE}: the values of {weight!r} differ, though {outcome.finding}."
     if [x.type for x in old.inputs.values()] != [x.type for x in new.inputs.values()]:
         return f"{_FORM} and in their inputs' sizes, as far as a test can tell: {outcome.finding}."
     if has_same_wiring:
@@ -79,15 +91,14 @@ def _files_of(file: ModelFile, graph: Graph | None) -> list[Path]:
     return [file.path, *(path for path in others if path.is_file())]
 
 
-def _dropout_ratios(scene: Scene) -> list[str]:
-    """Outside training a Dropout is imported as nothing, so no result would show its ratio."""
-    ratios = []
-    for vertex in scene.vertices:
-        if vertex.op == "Dropout":
-            given = [scene.vertices[index].attributes for index, _ in vertex.operands[1:2]]
-            stated = [value for attributes in given for _, value in attributes]
-            ratios.append(stated[0] if stated else dict(vertex.attributes).get("ratio", "0.5"))
-    return ratios
+def _changed_weight(scenes: list[Scene]) -> str:
+    """Random inputs reach few rows of a table, so equal results do not prove equal weights."""
+    stored = (Kind.PARAMETER, Kind.STATE)
+    was, now = (
+        {(v.name, v.types): v.checksum for v in scene.vertices if v.kind in stored}
+        for scene in scenes
+    )
+    return next((key[0] for key in was if was[key] != now.get(key, was[key])), "")
 
 
 def _wiring(vertex: Vertex) -> Hashable:

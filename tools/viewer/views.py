@@ -131,14 +131,13 @@ def view_subjects(
     inspect.signature(api.optimize if inputs is None else api.compile).bind(subject, **unchecked)
     if render is not render_dot:
         require_graphviz()  # before the work
-    subject = subject.with_sizes(options.get("sizes"))
     if other:
         _warn_of_idle(options)
-        result = _comparison(subject, other.with_sizes(subject.given))
+        result = _comparison(subject, other, options.get("sizes") or {})
     else:
-        result = View(
-            subject.name, _steps(subject, inputs, False if render else passes, options), 0
-        )
+        subject = subject.with_sizes(options.get("sizes"))
+        steps = _steps(subject, inputs, False if render else passes, options)
+        result = View(subject.name, steps, 0)
     if path:
         result.save(path)
     return result
@@ -162,7 +161,8 @@ def _steps(
         except ShapeError as error:
             if passes:
                 raise
-            remark = f"The passes are left out, as {error.cause}; try --size NAME=N"
+            cause = "for that reason." if subject.notes else f"as {error.cause}; try --size NAME=N"
+            remark = f"The passes are left out, {cause}"
             return [replace(story.model_step(subject), remarks=[*subject.notes, remark])]
     else:
         _warn_of_idle(options)
@@ -179,7 +179,12 @@ def _warn_of_idle(options: Mapping[str, Any]) -> None:
             warnings.warn(f"the option {name!r} has no effect: {cause}", stacklevel=2)
 
 
-def _comparison(before: Subject, after: Subject) -> View:
+def _comparison(before: Subject, after: Subject, sizes: Mapping[str, int]) -> View:
+    def sized(side: Subject, other: Subject) -> Subject:
+        foreign = set(other.size_names) - set(side.size_names)
+        return side.with_sizes({k: size for k, size in sizes.items() if k not in foreign})
+
+    before, after = sized(before, after), sized(after, before)
     if before.name == after.name:
         before, after = (
             replace(before, name=f"{before.name} (before)"),

@@ -49,7 +49,7 @@ def import_model(
     batch_norm: str = "file",
     update_statistics: bool = False,
     count_noise: bool = True,
-    tensors: dict[str, Tensor] | None = None,
+    tensors: dict[Place, Tensor] | None = None,
     weight_rules: int = conventions.WEIGHT_RULES,
 ) -> Graph:
     """The graph of a model, whose external data and state file lie beside `path`.
@@ -71,8 +71,11 @@ def import_model(
             packed = {
                 k: x for k, x in importing.variables.items() if k in weights and weights[k].packed
             }
-            values = {**importing.frame.values, **packed}
-            tensors.update({k: x for k, x in values.items() if isinstance(x, Tensor)})
+            main = {**importing.frame.values, **packed}
+            for bodies, values in {(): main, **importing.frame.source.values_in_bodies}.items():
+                tensors.update(
+                    {Place(k, bodies): x for k, x in values.items() if isinstance(x, Tensor)}
+                )
         return graph
 
     return with_guesses(attempt)

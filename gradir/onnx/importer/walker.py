@@ -81,6 +81,8 @@ class Source:
     fragment_numbers: Iterator[int] = field(default_factory=count)
     draw_numbers: Iterator[int] = field(default_factory=count)
     weights_in_bodies: dict[Bodies, dict[str, Value]] = field(default_factory=dict)
+    values_in_bodies: dict[Bodies, Mapping[str, Value]] = field(default_factory=dict)
+    """As each subgraph was last built."""
 
     @cached_property
     def declared_types(self) -> Mapping[str, TypeProto]:
@@ -131,7 +133,10 @@ class Frame:
         attribute = next((entry.name for entry in node.attribute if entry.g is body), "")
         bodies = None if self.bodies is None else into(self.bodies, node, attribute)
         weights = self.source.weights_in_bodies.get(bodies or (), {})
-        inner = Frame(self.source, self.opsets, ChainMap(own | weights, self.values), bodies)
+        own |= weights
+        if bodies:
+            self.source.values_in_bodies[bodies] = own
+        inner = Frame(self.source, self.opsets, ChainMap(own, self.values), bodies)
         nodes = [part for part in body.node if weights.keys().isdisjoint(part.output)]
         return inner._run(nodes, [output.name for output in body.output])
 

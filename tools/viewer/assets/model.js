@@ -147,7 +147,8 @@ function totalsOfNode(node) {
   if (node.change === "removed") return totals;
   totals[node.role] = 1;
   totals.flops = node.flops ?? 0;
-  totals[node.kind === "parameter" ? "parameterBytes" : "bytes"] = node.bytes ?? 0;
+  const isStored = node.kind === "parameter" || node.kind === "state";
+  totals[isStored ? `${node.kind}Bytes` : "bytes"] = node.bytes ?? 0;
   if (node.measured) {
     const { seconds = 0, live = 0, values = [] } = node.measured;
     const has = (kind) => Number(values.some((summary) => summary[kind]));

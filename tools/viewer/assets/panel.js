@@ -157,12 +157,14 @@ function costs(model, { totals, children }) {
     const [part, whole] = [totals[name], model.root.totals[name]];
     return part && format(part) + (part < whole ? ` (${formatShare(part, whole)})` : "");
   };
+  const bytes = (amount, suffix = "") => amount && formatBytes(amount) + suffix;
   return [
     ["FLOPs", share("flops", formatFlops)],
-    ["Bytes", totals.bytes && formatBytes(totals.bytes) + (children ? " in all results" : "")],
-    [children ? "Weights" : "Bytes", totals.parameterBytes && formatBytes(totals.parameterBytes)],
+    ["Bytes", bytes(totals.bytes, children ? " in inputs and results" : "")],
+    [children ? "Parameters" : "Bytes", bytes(totals.parameterBytes)],
+    [children ? "Other state" : "Bytes", bytes(totals.stateBytes)],
     ["Time", share("seconds", formatSeconds)],
-    [children ? "Peak memory" : "Live memory", totals.live && formatBytes(totals.live)],
+    [children ? "Peak memory" : "Live memory", bytes(totals.live)],
   ];
 }
 

@@ -11,7 +11,7 @@ import numpy as np
 from onnx import TensorProto
 
 from gradir import ops
-from gradir.ir import FLOAT32, DType, Tensor
+from gradir.ir import FLOAT32, DType, Tensor, derived_from
 from gradir.ir.types import normalize_axis
 from gradir.onnx.importer.codes import as_float, is_quantized
 from gradir.onnx.importer.matching import assume_sizes
@@ -88,7 +88,9 @@ def scale_integer_product(product: Tensor, scales: Tensor) -> Tensor | None:
         ):
             per_column = isinstance(product.op, MatMul) and of_weight.shape == codes.shape[-1:]
             if per_column or of_weight.size == 1:
-                return product.op(x * of_x, dequantize(codes, of_weight, zero))
+                scaled = x * of_x
+                with derived_from(product.origin):
+                    return product.op(scaled, dequantize(codes, of_weight, zero))
     return None
 
 
