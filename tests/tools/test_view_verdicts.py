@@ -144,6 +144,15 @@ def test_one_number_counts_in_a_file_whose_weights_are_read_lazily(tmp_path, mon
     assert view._remarks[-1].startswith(UNSURE) and view._steps[1].changes == {"changed": 1}
 
 
+def test_a_model_that_takes_only_the_length_from_a_mask_agrees_on_padded_rows():
+    x, mask = gr.input("x", (32,)), gr.input("attention_mask", (32,), "int64")
+    masked = gr.Graph({"y": x * mask.astype("float32")})
+    cut = gr.Graph({"y": gr.where(gr.constant(np.arange(32)) < gr.sum(mask), x, 0)})
+    said = verdict(masked, cut)
+    assert said.startswith(FORM) and "only if the zeros of 'attention_mask' come last" in said
+    assert verdict(masked, gr.Graph({"y": x + mask.astype("float32")})).startswith(MEANING)
+
+
 def test_a_size_may_be_named_in_one_model_only():
     named, fixed = of_x(gr.sin), of_x(gr.sin, (5, 4))
     for old, new in [(named, fixed), (fixed, named)]:

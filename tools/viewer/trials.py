@@ -42,8 +42,20 @@ def interface_difference(old: Graph, new: Graph) -> str:
 
 def compare_runs(old: Graph, new: Graph) -> Outcome:
     """The graphs' interfaces must match."""
-    inputs, outputs = _pairs(old.inputs, new.inputs), _pairs(old.outputs, new.outputs)
     trials = list(_random_feeds(old, new))
+    outcome = _compare_on(trials, old, new)
+    masks = [k for k, x in old.inputs.items() if "mask" in k and x.ndim and not x.type.is_float]
+    if not outcome.differs or not masks:
+        return outcome
+    # Fused attention may take only the length from a mask, as tokenizers pad at the end.
+    padded = [feeds | {k: np.sort(feeds[k])[..., ::-1] for k in masks} for feeds in trials]
+    if (second := _compare_on(padded, old, new)).differs:
+        return second
+    return Outcome(False, f"{second.finding}, but only if the zeros of {masks[0]!r} come last")
+
+
+def _compare_on(trials: list[dict[str, Array]], old: Graph, new: Graph) -> Outcome:
+    inputs, outputs = _pairs(old.inputs, new.inputs), _pairs(old.outputs, new.outputs)
     renamed = [{inputs[name]: array for name, array in feeds.items()} for feeds in trials]
     has_halves = any(y.type.is_half for g in (old, new) for node in g.nodes for y in node.outputs)
     tolerance, errors = _HALF_TOLERANCE if has_halves else _TOLERANCE, []
