@@ -153,6 +153,17 @@ def test_a_model_that_takes_only_the_length_from_a_mask_agrees_on_padded_rows():
     assert verdict(masked, gr.Graph({"y": x + mask.astype("float32")})).startswith(MEANING)
 
 
+def test_a_loop_that_might_not_end_is_not_run(tmp_path):
+    def growth(factor, limit):
+        x = gr.input("x", ())
+        graph = gr.Graph({"y": gr.while_loop(lambda y: y < 9, lambda y: y * factor, x, limit)})
+        gr.save(graph, path := tmp_path / f"{factor}.onnx")
+        return path
+
+    assert verdict(growth(2, 20), growth(3, 20)).startswith(MEANING)
+    assert "might never end" in verdict(growth(2, None), growth(3, None))
+
+
 def test_a_size_may_be_named_in_one_model_only():
     named, fixed = of_x(gr.sin), of_x(gr.sin, (5, 4))
     for old, new in [(named, fixed), (fixed, named)]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -13,6 +13,7 @@ from gradir.ir import Graph, GraphError, OptionError, Tensor
 from gradir.ir.binding import size_names
 from gradir.ir.errors import FeedError, GradirError, suggest
 from gradir.ir.options import require_count
+from gradir.ir.traversal import nested_nodes
 from gradir.onnx import conventions
 from gradir.onnx.importer.weights import Place
 from gradir.onnx.loading import ModelFile
@@ -25,6 +26,11 @@ from gradir.tools.viewer.from_graph import scene_of_graph
 from gradir.tools.viewer.from_onnx import scene_of_model
 from gradir.tools.viewer.onnx_facts import Facts, ImportedFacts, InferredFacts, assumed_sizes
 from gradir.tools.viewer.scene import Scene
+
+_COUNTING_NOTES = {
+    While: "The FLOPs of a while loop are those of one step.",
+    Cond: "The FLOPs of a choice between branches are those of the costlier one.",
+}
 
 
 @dataclass(frozen=True)
@@ -114,24 +120,14 @@ class Subject:
         """Of the nodes whose FLOPs depend on the data."""
         if self.graph is None or self.sizes is None:
             return []
-        return [*dict.fromkeys(_counting_notes(self.graph))]
+        kinds = {type(node.op) for node in nested_nodes(self.graph.nodes)}
+        return [note for kind, note in _COUNTING_NOTES.items() if kind in kinds]
 
     def require_graph(self, purpose: str) -> Graph:
         if self.graph is None or self.is_raw:
             cause = self.problem or "it is shown raw"
             raise GraphError(f"cannot {purpose} {self.name}: {cause}")
         return self.graph
-
-
-def _counting_notes(graph: Graph) -> Iterator[str]:
-    for node in graph.nodes:
-        match node.op:
-            case While():
-                yield "The FLOPs of a while loop are those of one step."
-            case Cond():
-                yield "The FLOPs of a choice between branches are those of the costlier one."
-        for body in node.op.bodies:
-            yield from _counting_notes(body)
 
 
 def open_subject(model: Graph | PathLike, name: str = "graph", *, raw: bool) -> Subject:

@@ -8,9 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradir.ir import Array, Graph, Symbolic, Tensor
+from gradir.ir import Array, Graph, Node, Symbolic, Tensor
 from gradir.ir.dims import substitute
 from gradir.ir.errors import FeedError
+from gradir.ir.traversal import nested_nodes
+from gradir.ops.creation import scalar_value
+from gradir.ops.while_loops import While
 from gradir.runtime import Session
 from gradir.tools.commands.sizes import example_sizes
 
@@ -18,6 +21,7 @@ _TOLERANCE, _HALF_TOLERANCE = 1e-3, 3e-2
 _UPDATE_TOLERANCE = 3e-2
 """Adam turns the rounding errors of a gradient that should be zero into steps of full size."""
 _RANGES = [(-2, 2), (0, 8)]
+_MOST_STEPS = 10**6
 
 
 class Outcome(NamedTuple):
@@ -42,6 +46,8 @@ def interface_difference(old: Graph, new: Graph) -> str:
 
 def compare_runs(old: Graph, new: Graph) -> Outcome:
     """The graphs' interfaces must match."""
+    if any(map(_may_never_end, nested_nodes([*old.nodes, *new.nodes]))):
+        raise FeedError("a loop without a limit might never end on random inputs")
     trials = list(_random_feeds(old, new))
     outcome = _compare_on(trials, old, new)
     masks = [k for k, x in old.inputs.items() if "mask" in k and x.ndim and not x.type.is_float]
@@ -75,6 +81,10 @@ def _compare_on(trials: list[dict[str, Array]], old: Graph, new: Graph) -> Outco
         raise FeedError("random inputs give no finite results")
     agreement = f"to {max(errors):.0e} of their largest values" if any(errors) else "exactly"
     return Outcome(False, f"on random inputs, their outputs agree {agreement}")
+
+
+def _may_never_end(node: Node) -> bool:
+    return isinstance(node.op, While) and (scalar_value(node.inputs[0]) or 0) > _MOST_STEPS
 
 
 def _pairs(was: Mapping[str, Tensor], now: Mapping[str, Tensor]) -> dict[str, str]:
