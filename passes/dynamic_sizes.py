@@ -4,10 +4,18 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
+from typing import TypeAlias
 
-from gradir.ir import Dim, Graph, ShapeError, Symbolic
+import numpy as np
+
+from gradir.ir import Dim, Graph, Op, ShapeError, Symbolic, TensorType
 from gradir.ir.dims import Name, PositivePart, Span, atoms_in, dim_of, evaluate_dim, substitute
 from gradir.ir.traversal import nested_nodes
+
+_SIZES_TRIED = 1 << 13
+Application: TypeAlias = tuple[Op, tuple[TensorType, ...]]
+"""An op, and the types of its operands."""
 
 
 class Formulas:
@@ -22,19 +30,20 @@ class Formulas:
         self._conditions |= {atom.operand for atom in atoms if isinstance(atom, PositivePart)}
         self._applications = {
             (node.op, tuple(x.type for x in node.inputs))
-            for node in graph.nodes
+            for node in nodes
             if node.op.size_names or not all(x.type.is_static for x in node.inputs)
         }
 
-    def fit(self, sizes: Mapping[str, int]) -> bool:
-        """Whether `with_sizes` would accept them. This is faster, as layers repeat each other."""
-        try:
-            for op, types in self._applications:
+    def misfits(self, sizes: Mapping[str, Dim]) -> set[Application]:
+        """What refuses these sizes. It is faster than `with_sizes`, as layers repeat each other."""
+        refusing = set()
+        for op, types in self._applications:
+            try:
                 fixed = (t.with_shape(substitute(dim, sizes) for dim in t.shape) for t in types)
                 op.with_sizes(sizes).infer(*fixed)
-        except ShapeError:
-            return False
-        return True
+            except ShapeError:
+                refusing.add((op, types))
+        return refusing
 
     def with_spans(
         self,
@@ -51,12 +60,20 @@ class Formulas:
         named = dims | {name: dim_of(Name(first)) for name, first in tied.items()}
         conditions = _symbolic(substitute(dim, named) for dim in self._conditions)
         for name, (typical, limit) in bounds.items():
-            own = [dim for dim in conditions if dim.names == {Name(name)}]
+            own = [dim for dim in conditions if dim.names == {Name(name)} and _is_threshold(dim)]
             least, most = _same_signs(own, name, sizes[name], limit)
             if least < most:
                 span = Span(least, min(max(typical, least), most), most)
                 dims[name] = dim_of(Name(name, least, span=span))
         return dims | {name: dims[first] for name, first in tied.items()}
+
+
+@lru_cache(maxsize=1024)
+def _is_threshold(dim: Symbolic) -> bool:
+    """Whether its sign changes at most once. That of `t % 8 - 1` would cut out endless spans."""
+    (name,) = dim.names
+    signs = evaluate_dim(dim, {name.text: np.arange(1, _SIZES_TRIED)}) >= 0
+    return bool(np.count_nonzero(np.diff(signs)) <= 1)
 
 
 def _same_signs(dims: Sequence[Dim], name: str, size: int, limit: int) -> tuple[int, int]:

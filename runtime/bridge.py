@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from gradir.ir import INT64, Array, Dim, Node, Symbolic
-from gradir.ir.dims import evaluate_dim
+from gradir.ir.dims import evaluate_dim, names_in
 from gradir.runtime.compiler import Compiler, Symbol
 
 Launch: TypeAlias = Callable[[Sequence[int], int], None]
@@ -85,8 +85,8 @@ class Entry:
     ) -> None:
         self.scratch_bytes, self._stages = scratch_bytes, stages
         shapes = [y.shape for y in node.outputs] + ([(scratch_bytes,)] if scratch_bytes else [])
-        is_static = all(x.type.is_static for x in node.inputs + node.outputs)
-        self.table = None if is_static and not node.op.size_names else table
+        names = names_in(dim for x in node.inputs + node.outputs for dim in x.shape)
+        self.table = table if any(name.span for name in names | node.op.size_names) else None
         """If there is one, its values follow the node's operands."""
         code = table.code if table else int
         self._struct = _Entry(

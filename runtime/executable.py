@@ -89,7 +89,7 @@ class Executable:
         return _export(self.plan, self._entries)[0]
 
     def with_sizes(self, feeds: Mapping[str, Feed], sizes: Sizes) -> Mapping[str, Feed]:
-        """The feeds of a dynamic plan, whose kernels need the values of their formulas too."""
+        """The feeds, with the values of the formulas that a dynamic plan's kernels need."""
         if not self._table:
             return feeds
         if sizes not in self._table_values:
@@ -98,14 +98,16 @@ class Executable:
             self._table_values[sizes] = self._table.values(dict(sizes))
         return {**feeds, self._table_input: self._table_values[sizes]}
 
-    def run(self, feeds: Mapping[str, Feed]) -> dict[str, Array]:
-        """Run a graph without updates. On the CPU, several threads may do so at once."""
+    def run(self, feeds: Mapping[str, Feed], state: StateBuffers | None = None) -> dict[str, Array]:
+        """Run a plan that has no next state. On the CPU, several threads may do so at once."""
         loaded = self._loaded
         if not loaded.plan.backend.is_host:  # a replay would ignore feeds that are not bound
             return self.step(feeds, StateBuffers({}, loaded.plan.backend))
         try:
-            weights = {name: weight.value for name, weight in self._weights.items()}
-            values = loaded.session.run(list(self._fetched), {**feeds, **weights})
+            held = {name: weight.value for name, weight in self._weights.items()}
+            if state:
+                held |= {name: state.current[name].value for name in loaded.plan.graph.updates}
+            values = loaded.session.run(list(self._fetched), {**feeds, **held})
         except Exception as error:
             raise self._run_failure(error, lambda name: np.asarray(feeds[name])) from None
         for check, holds in zip(self._checks.values(), values[len(self._outputs) :], strict=True):

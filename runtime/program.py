@@ -10,9 +10,9 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from gradir.ir import Dim, Graph, ShapeError
+from gradir.ir import Dim, Graph, GraphError, OptionError, ShapeError
 from gradir.ir.binding import bind_with, size_names
-from gradir.ir.errors import FeedError
+from gradir.ir.errors import BuildError, FallbackWarning, FeedError
 from gradir.passes.dynamic_sizes import Formulas
 from gradir.passes.footprint import peak_memory
 from gradir.passes.pipeline import Options
@@ -24,7 +24,7 @@ from gradir.runtime.gpus import free_memory
 from gradir.runtime.loading import Settings
 from gradir.runtime.planning import build_executable, make_plan
 from gradir.runtime.state import StateBuffers
-from gradir.runtime.varying import Samples, SizeLog, SizePolicy, Sizes, sizes_of
+from gradir.runtime.varying import Samples, SizeLog, SizePolicy, Sizes, sizes_of, zeros_in
 
 _CACHED_PLANS, _CACHED_SIZES = 8, 4096
 _ARENA_PER_PEAK = 2  # an arena grows by doubling
@@ -46,8 +46,10 @@ class Program:
         can_vary = backend.generates_for_any_size or options.kernels != "generated"
         self._policy = SizePolicy(graph, backend.fixed_plans if can_vary else None, log)
         self._executables: OrderedDict[Key, Executable] = OrderedDict()
-        self._samples: Samples = ()
-        """Those that the dynamic plans were made for."""
+        self._samples: dict[tuple[str, ...], Samples] = {}
+        """Those that the dynamic plans were made for, by the sizes that are 0."""
+        self._refused: set[Dims] = set()
+        """Those for which no dynamic plan can be made."""
         self._checked: dict[frozenset[Any], Sizes] = {}
         self._dynamic: dict[Sizes, Dims] = {}
         self._warnings: set[str] = set()
@@ -70,7 +72,8 @@ class Program:
         dims: Dims = sizes_of(known)
         is_whole = len(known) == len(size_names(self.graph.inputs))
         if is_whole and (samples := self._policy.peek(sizes_of(known))):
-            dims = self._with_spans(sizes_of(known), samples, state)
+            spans = self._with_spans(sizes_of(known), samples, state)
+            dims = dims if spans in self._refused else spans
         graph = self.specialized({**sizes, **dict(dims)}, state)
         built = self._executables.get((dims, self._positions(state)))
         return built.plan if built else make_plan(graph, self.options)
@@ -83,17 +86,48 @@ class Program:
             feeds, values = bind_with(accept, self.graph.inputs, feeds)
             types = frozenset((name, x.shape, x.dtype) for name, x in feeds.items())
             sizes = _remember(self._checked, types, sizes_of(values))
-        samples = self._policy.observe(sizes)
-        dims = self._dynamic_dims(sizes, samples, state) if samples else sizes
+        if samples := self._policy.observe(sizes):
+            executable = self._dynamic_executable(sizes, samples, state)
+        else:
+            executable = self._executable(sizes, state)
+        return executable.with_sizes(feeds, sizes), executable
+
+    def step(
+        self, feeds: Any, state: StateBuffers, on_device: bool = False, *, copies: bool = True
+    ) -> dict[str, Any]:
+        """The outputs. The state advances, unless the run fails.
+
+        Without `copies`, a large plan on the host keeps no buffers for its feeds and outputs.
+        """
+        arrays, executable = self.prepare(feeds, state)
+        plan = executable.plan
+        if not copies and plan.backend.is_host and plan.shared_arena and not executable.swaps:
+            return executable.run(arrays, state)
+        return executable.step(arrays, state, on_device)
+
+    def _executable(self, dims: Dims, state: StateBuffers) -> Executable:
         key = dims, self._positions(state) if self.switches else ()
         executable = self._executables.get(key) or self._build(key, state)
         self._executables.move_to_end(key)
-        return (executable.with_sizes(feeds, sizes) if samples else feeds), executable
+        return executable
 
-    def step(self, feeds: Any, state: StateBuffers, on_device: bool = False) -> dict[str, Any]:
-        """The outputs. The state advances, unless the run fails."""
-        arrays, executable = self.prepare(feeds, state)
-        return executable.step(arrays, state, on_device)
+    def _dynamic_executable(
+        self, sizes: Sizes, samples: Samples, state: StateBuffers
+    ) -> Executable:
+        """Or else a fixed one, as when a budget holds for each batch but not for the whole span."""
+        dims = self._dynamic_dims(sizes, samples, state)
+        if dims in self._refused:
+            return self._executable(sizes, state)
+        try:
+            return self._executable(dims, state)
+        except (BuildError, FeedError, GraphError, OptionError) as error:
+            cause = error.cause
+        executable = self._executable(sizes, state)  # it fails too if these sizes are to blame
+        if not self._refused:
+            subject = "each set of input shapes is compiled on its own, as no plan serves all"
+            warnings.warn(f"{subject}: {cause}", FallbackWarning, stacklevel=2)
+        self._refused.add(dims)
+        return executable
 
     def _positions(self, state: StateBuffers) -> tuple[bool, ...]:
         return tuple([bool(state.current[name].read()) for name in self.switches])
@@ -103,17 +137,20 @@ class Program:
         return Formulas(self.graph)
 
     def _with_spans(self, sizes: Sizes, samples: Samples, state: StateBuffers) -> Dims:
-        if not self._formulas.fit(dict(sizes)):  # a kernel would not notice, so this must
+        """Or else the sizes themselves, if a branch does not fit them and the spans hide that."""
+        if misfits := self._formulas.misfits(dict(sizes)):  # a kernel would not notice
             self.specialized(dict(sizes), state)
-        return tuple(self._policy.dims(self._formulas, sizes, samples).items())
+        dims = self._policy.dims(self._formulas, sizes, samples)
+        return sizes if misfits and misfits != self._formulas.misfits(dims) else tuple(dims.items())
 
     def _dynamic_dims(self, sizes: Sizes, samples: Samples, state: StateBuffers) -> Dims:
-        if samples != self._samples:
+        if samples != self._samples.get(zeros := zeros_in(sizes)):
             dims = self._with_spans(sizes, samples, state)
             kept = (dims, *self._policy.log.steady)
-            for key in [key for key in self._executables if key[0] not in kept]:
-                del self._executables[key]
-            self._samples, self._dynamic = samples, {sizes: dims}
+            for key in list(self._executables):
+                if key[0] not in kept and zeros_in(key[0]) == zeros:
+                    del self._executables[key]
+            self._samples[zeros], self._dynamic = samples, {sizes: dims}
         known = self._dynamic.get(sizes)
         return known or _remember(self._dynamic, sizes, self._with_spans(sizes, samples, state))
 

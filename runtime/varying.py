@@ -73,7 +73,7 @@ class SizePolicy:
 
     def peek(self, sizes: Sizes) -> Samples:
         """As `observe`, without counting."""
-        return self._choice(sizes, self._including(sizes))
+        return self._choice(sizes, self._including(sizes)) if sizes else ()
 
     def dims(self, formulas: Formulas, sizes: Sizes, samples: Samples) -> dict[str, Dim]:
         """What stands for each name in the dynamic plan that serves `sizes`."""
@@ -93,11 +93,11 @@ class SizePolicy:
 
     def _including(self, sizes: Sizes) -> Samples:
         samples = self.log.samples
-        if sizes in samples or _has_zero(sizes):
+        if sizes in samples:
             return samples
         if samples and dict(samples[0]).keys() != dict(sizes).keys():  # another graph's checkpoint
             return (sizes,)
-        return samples if self._covers(samples, sizes) else (*samples, sizes)
+        return samples if self._covers(_alike(samples, sizes), sizes) else (*samples, sizes)
 
     def _covers(self, samples: Samples, sizes: Sizes) -> bool:
         if not self._is_dynamic(samples) or _leaders(samples) != _leaders((*samples, sizes)):
@@ -107,12 +107,17 @@ class SizePolicy:
         )
 
     def _choice(self, sizes: Sizes, samples: Samples) -> Samples:
-        is_fixed = not self._is_dynamic(samples) or sizes in self.log.steady or _has_zero(sizes)
-        return () if is_fixed else samples
+        alike = _alike(samples, sizes)
+        return alike if self._is_dynamic(alike) and sizes not in self.log.steady else ()
 
 
 def sizes_of(values: Mapping[str, int] | Iterable[tuple[str, int]]) -> Sizes:
     return tuple(sorted(dict(values).items()))
+
+
+def zeros_in(sizes: Iterable[tuple[str, Dim]]) -> tuple[str, ...]:
+    """The names that are 0. Runs that differ in these, as with an empty cache, share no plan."""
+    return tuple(name for name, size in sizes if size == 0)
 
 
 @lru_cache(maxsize=256)
@@ -123,5 +128,6 @@ def _leaders(samples: Samples) -> Mapping[str, str]:
     return {k: first.setdefault(column, k) for k, column in columns.items() if len(set(column)) > 1}
 
 
-def _has_zero(sizes: Sizes) -> bool:
-    return any(not size for _, size in sizes)
+@lru_cache(maxsize=256)
+def _alike(samples: Samples, sizes: Sizes) -> Samples:
+    return tuple(other for other in samples if zeros_in(other) == zeros_in(sizes))

@@ -7,7 +7,7 @@ from a coupling. Gradient rules know nothing of this.
 from __future__ import annotations
 
 from gradir.ir import Graph, OptionError, rewrite
-from gradir.ir.binding import size_names
+from gradir.ir.dims import names_in
 from gradir.passes.expansion import expand_for_onnx
 from gradir.passes.footprint import peak_memory
 from gradir.passes.memory import planning
@@ -32,7 +32,7 @@ def plan_memory(graph: Graph, memory: str | int) -> Graph:
     mode = parse_memory(memory)
     if mode is None:
         return schedule(graph.replace(memory=None))
-    if isinstance(mode, int) and (names := size_names(graph.inputs)):
+    if isinstance(mode, int) and (names := _unbounded_sizes(graph)):
         raise OptionError(
             f"a memory budget needs the value of every size, and {names[0]!r} has none",
             hint=f"fix it with sizes={{{names[0]!r}: 32}} in gr.optimize, or --size {names[0]}=32",
@@ -53,7 +53,13 @@ def apply_pending_mode(graph: Graph) -> Graph:
     """Carry out the mode that `training_step` recorded. A budget waits until sizes are fixed."""
     if graph.memory is None:
         return graph
-    if isinstance(graph.memory, int) and (names := size_names(graph.inputs)):
+    if isinstance(graph.memory, int) and (names := _unbounded_sizes(graph)):
         note(f"the budget stays pending until {names[0]!r} has a value")
         return graph
     return plan_memory(graph, graph.memory)
+
+
+def _unbounded_sizes(graph: Graph) -> list[str]:
+    """A dynamic plan's sizes have spans. Under a budget, their typical value is the greatest."""
+    names = names_in(dim for x in graph.inputs.values() for dim in x.shape)
+    return sorted(name.text for name in names if not name.span)

@@ -11,6 +11,7 @@ from gradir.ir import Index
 from gradir.ir.dims import Name, Span, ceil_divide, dim_of, evaluate_dim, min_dim
 from gradir.ir.indices import Counter, Quotient, Remainder, ravel, unravel
 from gradir.ir.spans import common_divisor, is_at_most
+from gradir.passes import peak_memory
 from tests.support.checks import assert_close
 
 
@@ -80,14 +81,68 @@ def test_a_dynamic_plan_refuses_what_a_fixed_one_does(kernels):
         session.run({"x": np.ones(6), "ids": [0, 6]})
 
 
-def test_a_memory_budget_is_planned_for_the_greatest_size_so_far():
-    h = gr.input("x", ("t", 8))
-    loss = gr.mean(gr.tanh(nn.Dense("d", 8, 8)(h)))
-    step = gr.training_step(gr.Graph({"loss": loss}), optim.SGD(0.1), memory="1MiB")
-    session = gr.compile(step, device="cpu")
-    for t in (3, 9, 5, 12, 4):
-        session.run({"x": np.ones((t, 8))})
-    assert session.plan({"t": 4}).graph.inputs["x"].shape[0].name.span == (1, 12, 12)
+@pytest.mark.parametrize("kernels", ["portable", "generated"])
+def test_an_axis_that_is_empty_at_every_fourth_length_needs_no_more_plans(kernels):
+    x = gr.input("x", ("t",))
+    whole = x.shape[0] // 4 * 4
+    y = gr.sum(x[whole:] ** 2) + gr.concatenate([x, gr.ones(-x.shape[0] % 4)]).reshape(-1, 4).sum()
+    session = gr.compile(gr.Graph({"dx": gr.gradients(y, x)}), device="cpu", kernels=kernels)
+    for t in range(4, 40):
+        x = np.arange(t, dtype="f")
+        assert_close(session.run({"x": x})["dx"], 1 + 2 * x * (x >= t // 4 * 4))
+    assert len(session._program._executables) == 1
+
+
+def test_a_branch_that_does_not_fit_these_sizes_is_never_run():
+    x, in_pairs = gr.input("x", ("t",)), gr.input("in_pairs", (), "bool")
+    y = gr.cond(in_pairs, lambda: gr.exp(x.reshape(-1, 2)).max(1).sum(), x.sum)
+    session = gr.compile(gr.Graph({"y": y}), device="cpu", kernels="generated")
+    for t in (4, 6, 8, 10):
+        assert session.run({"x": np.zeros(t), "in_pairs": True})["y"] == t // 2
+    assert session.run({"x": np.ones(7), "in_pairs": False})["y"] == 7
+    with pytest.raises(gr.FeedError, match="one branch does not fit these sizes"):
+        session.run({"x": np.zeros(7), "in_pairs": True})
+
+
+def test_runs_with_an_empty_axis_share_a_plan_of_their_own():
+    session = row_sums()
+    run(session, *((n, t) for t in range(1, 12) for n in (0, 2)))
+    assert (planned(session, 0, 3), planned(session, 2, 3)) == (("0", "t"), ("2", "t"))
+    assert len(session._program._executables) == 2
+
+
+BUDGET = 8 * 512 * 8 * 4  # eight tensors of 512 rows
+
+
+def deep_session(memory):
+    h = gr.input("x", ("n", "t", 8))
+    for layer in range(8):
+        h = gr.tanh(nn.Dense(f"d{layer}", 8, 8)(h))
+    step = gr.training_step(gr.Graph({"loss": gr.mean(h * h)}), optim.SGD(0.1), memory=memory)
+    return gr.compile(step, device="cpu", kernels="portable")
+
+
+def losses(session, *shapes):
+    rng = np.random.default_rng(0)
+    return [session.run({"x": rng.normal(size=(*shape, 8))})["loss"] for shape in shapes]
+
+
+def test_a_memory_budget_holds_at_the_greatest_size_so_far():
+    shapes = [(2, t) for t in (3, 256, 90, 4)]
+    sessions = deep_session(BUDGET), deep_session("store")
+    assert_close(*(np.array(losses(session, *shapes)) for session in sessions))
+    planned, stored = (session.plan({"n": 2, "t": 4}).graph for session in sessions)
+    assert planned.inputs["x"].shape[1].name.span == (1, 256, 256)
+    assert peak_memory(planned) <= BUDGET < peak_memory(stored)
+
+
+def test_batches_that_fit_a_budget_only_one_by_one_get_a_plan_each():
+    session = deep_session(BUDGET)
+    with pytest.warns(gr.FallbackWarning, match="on its own.*budget"):
+        losses(session, (2, 256), (256, 2), (16, 32))
+    assert peak_memory(session.plan({"n": 16, "t": 32}).graph) <= BUDGET
+    with pytest.raises(gr.OptionError, match="cannot be met"):
+        losses(session, (64, 64))
 
 
 S, T = (dim_of(Name(name, low, span=Span(low, 5, 12))) for name, low in [("s", 1), ("t", 3)])
