@@ -4,49 +4,17 @@ from __future__ import annotations
 
 import mmap
 import os
-from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
 
 from gradir.ir import Array
-from gradir.ir.arrays import freeze, mapping_of
-from gradir.ir.errors import FileError
+from gradir.ir.arrays import freeze
+from gradir.ir.mapped import MappedFile, Version
 
 LEAST_MAPPED_BYTES = 16 << 20
 """A smaller file is read, and may then be overwritten while its arrays are in use."""
-
-
-class Version(NamedTuple):
-    """A file as it was at one time."""
-
-    path: Path
-    inode: tuple[int, int]
-    size: int
-    modified: int
-
-    @classmethod
-    def of(cls, path: Path, status: os.stat_result) -> Version:
-        inode = status.st_dev, status.st_ino
-        return cls(path.absolute(), inode, status.st_size, status.st_mtime_ns)
-
-
-class MappedFile(mmap.mmap):
-    version: Version
-
-    def require_unchanged(self) -> None:
-        """A file that was replaced or deleted does no harm: the map keeps the old one."""
-        old = self.version
-        try:
-            new = Version.of(old.path, old.path.stat())
-        except OSError:
-            return
-        if new.inode == old.inode and new != old:
-            raise _changed(old.path)
-
-
 _maps: WeakValueDictionary[Version, MappedFile] = WeakValueDictionary()
 _copies: WeakValueDictionary[tuple[Version, int, int], Array] = WeakValueDictionary()
 
@@ -71,21 +39,9 @@ def copy_bytes(version: Version, offset: int, length: int) -> Array:
     key = version, offset, length
     if (owner := _copies.get(key)) is None:
         with version.path.open("rb") as file:
-            if Version.of(version.path, os.fstat(file.fileno())) != version:
-                raise _changed(version.path)
+            version.require_same_content(Version.of(version.path, os.fstat(file.fileno())))
             file.seek(offset)
-            owner = _copies[key] = np.empty(length, np.uint8)
+            owner = np.empty(length, np.uint8)
             file.readinto(owner.data)
+        _copies[key] = owner  # only now, as another thread may ask meanwhile
     return freeze(owner)
-
-
-def mapped_files(arrays: Iterable[Array]) -> list[MappedFile]:
-    mappings = dict.fromkeys(map(mapping_of, arrays))
-    return [mapping for mapping in mappings if isinstance(mapping, MappedFile)]
-
-
-def _changed(path: Path) -> FileError:
-    return FileError(
-        f"{path} was overwritten while its weights were in use",
-        hint="load the model again; to replace such a file, delete it first",
-    )

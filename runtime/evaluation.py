@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 
 from gradir.ir import GraphError
-from gradir.ir.errors import GradirError
+from gradir.ir.errors import FeedError, GradirError, suggest
 from gradir.passes.training import is_training_step
 from gradir.runtime.bad_indices import rows_of
 from gradir.runtime.batches import Batch, fixed_batch_size
@@ -23,8 +23,6 @@ def evaluate(
 ) -> Values:
     """The mean of each scalar output over `data`, and each metric. Both are given as to `train`."""
     require_evaluation(session)
-    with session._lock:
-        session._settle()  # the meter reads the state where this session holds it
     meter = _meter(session, assign_metrics(metrics, [session.graph])[0])
     batches = as_batches(data, session.graph.inputs, batch_size, extras=meter.extras)
     with rows_of(batches.arrays, "the data"):
@@ -37,6 +35,10 @@ class Validator:
     def __init__(
         self, trained: Session, session: Session, data: Data, size: int | None, metrics: Metrics
     ) -> None:
+        own, theirs = session.graph.variables, trained.graph.variables
+        if own and own.keys().isdisjoint(theirs):
+            cause = "the validation session shares no state with the training step"
+            raise FeedError(cause, hint=suggest(next(iter(own)), theirs))
         self._trained, self.session = trained, session
         self._meter = _meter(session, metrics, trained)
         self.names = [_PREFIX + name for name in self._meter.names]

@@ -59,6 +59,7 @@ class Meter:
         """`owner` is the session that holds the state, if `session` only shares it."""
         self._session, self._metrics, self._owner = session, metrics, owner or session
         graph = session.graph
+        self._inputs = graph.inputs  # asking a session for its graph ends the sharing
         self._counting = {name: metric for name, metric in metrics.items() if metric.count}
         read = dict.fromkeys(name for metric in self._counting.values() for name in metric.reads)
         self._outputs = [name for name in read if name in graph.outputs]
@@ -68,6 +69,7 @@ class Meter:
         self.names = [*self._scalars, *metrics]
         counts = count_graph(graph)
         self._reads_state = bool(counts and counts.variables)
+        self._counted_inputs = list(counts.inputs) if counts else []
         device = session.device if self._reads_state else "cpu"
         threads = session.settings.threads if self._reads_state else 1
         self._counter = counts and Session(
@@ -96,14 +98,14 @@ class Meter:
     def examples(self, batch: Batch) -> int:
         if isinstance(batch, Rows):
             return len(batch.rows)
-        return batch_size_of(batch, self._session.graph.inputs)
+        return batch_size_of(batch, self._inputs)
 
     def weights(self, batch: Batch) -> dict[str, float]:
         """The counts of the means that are not over the examples. They may read the state."""
         if not self._counter:
             return {}
         require_batch(batch)
-        feeds = {name: batch[name] for name in self._counter.graph.inputs if name in batch}
+        feeds = {name: batch[name] for name in self._counted_inputs if name in batch}
         if self._reads_state:
             self._counter._share_state(self._owner)
         else:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import threading
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 from weakref import WeakSet
@@ -16,7 +16,8 @@ from numpy.typing import ArrayLike
 from gradir.ir import Array, Graph
 from gradir.ir.arrays import CopiedOnAccess, Memory
 from gradir.ir.graph import fitting_state, require_graph
-from gradir.mapping import mapped_files
+from gradir.ir.leaves import mapped_files
+from gradir.ir.mapped import require_unchanged
 from gradir.onnx.export import refuse_bfloat16_interface
 from gradir.passes.backends import backend_for
 from gradir.passes.pipeline import Options, fix_sizes, optimize
@@ -61,6 +62,8 @@ class Session:
         self._options = Options(backend=backend, timer=timer, **options)
         self._size_logs: dict[str, SizeLog] = defaultdict(SizeLog)
         """For each of its programs, and for that of a session which shares its state."""
+        self._files = mapped_files(graph.nodes)
+        require_unchanged(self._files)
         graph = fix_sizes(graph, self._options.sizes)
         self._program = Program(graph, self._options, self.settings, self._size_logs["run"])
         self._is_bound = bool(graph.updates) or not backend.is_host
@@ -71,7 +74,6 @@ class Session:
         self._loan: _Loan | None = None
         self._borrowers: WeakSet[Session] = WeakSet()
         self._is_lending = False
-        self._files = mapped_files(graph.state.values())
         inputs = self.graph.inputs
         if graph.memory is not None and all(x.type.is_static for x in inputs.values()):
             # A memory mode that cannot be carried out is reported now, not by the first run.
@@ -81,6 +83,9 @@ class Session:
     @property
     def graph(self) -> Graph:
         """The graph before optimisation. For the present values of its state, see `state`."""
+        if self._loan:  # what it has borrowed is frozen state here, and so part of the graph
+            with self._lock:
+                self._settle()
         return self._program.graph
 
     @property
@@ -105,7 +110,7 @@ class Session:
             self._buffers.write({name: given.pop(name) for name in changing})
             if new := {k: v for k, v in given.items() if Memory(v) != Memory(self.graph.state[k])}:
                 self._program = self._program.with_graph(self.graph.with_state(new))
-                self._files = mapped_files(self.graph.state.values())
+                self._files = mapped_files(self.graph.nodes)
 
     def run(
         self, feeds: Mapping[str, Any] | None = None, *, on_device: bool = False
@@ -117,8 +122,7 @@ class Session:
         """
         with self._lock:
             given = {} if feeds is None else feeds
-            for file in self._files:
-                file.require_unchanged()
+            require_unchanged(self._files)
             if self._loan:
                 return self._loan.program.step(given, self._loan.lender._buffers, on_device)
             if self._borrowers:
@@ -144,7 +148,7 @@ class Session:
             return self._program.plan(sizes or {}, self._buffers)
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} on {self.device} of {self.graph!r}>"
+        return f"<{type(self).__name__} on {self.device} of {self._program.graph!r}>"
 
     def _specialized(self, sizes: Mapping[str, int]) -> Graph:
         with self._lock:
@@ -192,25 +196,34 @@ class Session:
         That is when the lender's state changes outside `_lending`, or this session's is asked for.
         """
         with self._lock:
-            own, trained = self.graph.variables, lender.graph.variables
-            names = [name for name in own if name in lender.graph.updates]
-            is_alike = all(own[name].type == trained[name].type for name in names)
-            if self.graph.updates or self.device != lender.device or not is_alike:
-                self.load_state(lender._views())
-            elif not self._loan or self._loan[1:] != (lender, lender.graph):
+            if self._loan and self._loan[1:] == (lender, lender.graph):
+                return
+            if self._loan and self._loan.lender is lender:  # its frozen state has changed
                 self._loan = None
-                self.load_state(
-                    {k: v for k, v in lender.graph.state.items() if k in own.keys() - names}
-                )
-                own = self.graph.variables
-                reading = self.graph.replace(updates={own[name]: own[name] for name in names})
-                program = self._program.with_graph(reading, lender._size_logs["borrower"])
-                self._loan = _Loan(program, lender, lender.graph)
-                lender._borrowers.add(self)
+            own, theirs = self.graph.variables, lender.graph.variables
+            trained = [name for name in own if name in lender.graph.updates]
+            is_alike = all(own[name].type == theirs[name].type for name in trained)
+            if trained and (self.graph.updates or self.device != lender.device or not is_alike):
+                self.load_state(lender._views())
+                return
+            frozen = (own.keys() & theirs.keys()) - {*trained}
+            self.load_state({name: lender.graph.state[name] for name in frozen})
+            if trained:
+                self._borrow(lender, trained)
+
+    def _borrow(self, lender: Session, names: Sequence[str]) -> None:
+        own = self.graph.variables
+        reading = self.graph.replace(updates={own[name]: own[name] for name in names})
+        program = self._program.with_graph(reading, lender._size_logs["borrower"])
+        self._loan = _Loan(program, lender, lender.graph)
+        lender._borrowers.add(self)
+        self._lock = lender._lock  # with two, a run could see half a step, or the two deadlock
 
     @contextmanager
     def _lending(self) -> Iterator[None]:
-        """Meanwhile, the sessions that share this one's state follow its changes."""
+        """A session that borrows this one's state meanwhile follows its changes."""
+        with self._lock:
+            self._recall_loans()
         self._is_lending = True
         try:
             yield
@@ -225,6 +238,7 @@ class Session:
     def _start(self, feeds: Mapping[str, Any], after: RunningStep | None) -> RunningStep:
         """Upload `feeds` while the step `after` runs, and launch theirs once it has succeeded."""
         with self._lock:
+            require_unchanged(self._files)
             if self._program.switches or self._running is not after:
                 self._settle()
             arrays, executable = self._program.prepare(feeds, self._buffers)

@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from gradir.ir import INT64, Array, Graph, GraphError, Target
 from gradir.ir.binding import recurrent_states
 from gradir.ir.errors import DeviceError, FeedError, GradirError
+from gradir.ir.mapped import require_unchanged
 from gradir.ir.options import require_count
 from gradir.passes.batch_growth import refuse_batch_sums
 from gradir.passes.given_gradients import refuse_given_gradients
@@ -124,8 +125,7 @@ class ShardedSession(Session):
     ) -> dict[str, Any]:
         """One step on the whole batch. If it fails on one rank, it fails on all."""
         with self._lock:
-            for file in self._files:
-                file.require_unchanged()
+            require_unchanged(self._files)
             self._recall_loans()
             gradient, update, rounds = self._parts
             batch, known = {} if feeds is None else feeds, dict[str, Array]()
@@ -134,7 +134,7 @@ class ShardedSession(Session):
                 for number, totals in enumerate(rounds):
                     known[totals_input(number)] = self._add_up(totals, shards, known)
                 total = self._add_up(gradient, shards, known, is_gradient=True)
-            return update.step({VECTOR: total}, self._buffers, on_device)
+            return update.step({VECTOR: total}, self._buffers, on_device, copies=False)
 
     @contextmanager
     def _watched(self, watcher: Watcher) -> Iterator[None]:
@@ -162,7 +162,8 @@ class ShardedSession(Session):
         try:
             for number, share, rows in shards():
                 given = {**rows, **known, SHARD: np.array(number, INT64), SHARE: share}
-                outputs = part.step({k: given[k] for k in given if k not in unread}, self._buffers)
+                feeds = {name: given[name] for name in given if name not in unread}
+                outputs = part.step(feeds, self._buffers, copies=False)
                 vector = outputs.pop(VECTOR)
                 if is_gradient:
                     vector *= share

@@ -19,7 +19,8 @@ from gradir.ir import CPU, Graph, GraphError, OptionError
 from gradir.ir.effects import Assign
 from gradir.ir.errors import FileError
 from gradir.ir.graph import require_graph
-from gradir.mapping import mapped_files
+from gradir.ir.leaves import mapped_files
+from gradir.ir.mapped import require_unchanged
 from gradir.onnx import editing
 from gradir.onnx.importer.interface import declared_state
 from gradir.onnx.loading import ModelFile
@@ -59,8 +60,7 @@ def write_back(
         _save_anew(file, model, path, entries)
         return
     _refuse_listed_updates(model)
-    for mapped in mapped_files(model.state.values()):
-        mapped.require_unchanged()
+    require_unchanged(mapped_files(model.nodes))
     graph, merged = take_out_adapters(model, find_adapters(model))
     fitted, reference = fitted_to(file, graph)
     stubs = Stubs(file.path.parent)

@@ -11,6 +11,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 from numpy.typing import ArrayLike
 
+from gradir.ir.mapped import require_unchanged
 from gradir.ir.types import Array, DType
 
 _ALIGNMENT = 64  # a cache line; NumPy promises less, which slows vector code
@@ -41,6 +42,7 @@ def aligned_empty(shape: tuple[int, ...], dtype: DType) -> Array:
 
 def blocks(array: Array) -> Iterator[Array]:
     """The elements in row-major order, a few megabytes at a time. Each is released after use."""
+    require_unchanged([mapping_of(array)])
     rows = array.reshape(-1) if array.flags.c_contiguous else array
     step = max(_BLOCK_BYTES * len(rows) // max(array.nbytes, 1), 1)
     for start in range(0, len(rows), step):
@@ -93,17 +95,18 @@ class CopiedOnAccess(dict[str, Array]):
     popitem, setdefault = MutableMapping.popitem, MutableMapping.setdefault
 
     def __getitem__(self, name: str) -> Array:
-        value = super().__getitem__(name)
-        if _is_frozen(value):
-            value = self[name] = value.copy()
+        value = self[name] = _writable(super().__getitem__(name))
         return value
 
     def __iter__(self) -> Iterator[str]:  # with dict's own, `dict(self)` would take a short cut
         return super().__iter__()
 
     def pop(self, name: str, /, *default: Any) -> Any:
-        value = super().pop(name, *default)
-        return value.copy() if _is_frozen(value) else value
+        return _writable(super().pop(name, *default))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As a plain dict, which loads without gradir."""
+        return dict, (dict(self),)
 
     def as_held(self) -> dict[str, Array]:
         return dict(super().items())
@@ -112,6 +115,13 @@ class CopiedOnAccess(dict[str, Array]):
 def uncopied(arrays: Mapping[str, ArrayLike]) -> Mapping[str, ArrayLike]:
     """The same values, for a reader that changes none."""
     return arrays.as_held() if isinstance(arrays, CopiedOnAccess) else arrays
+
+
+def _writable(value: Array) -> Array:
+    if not _is_frozen(value):
+        return value
+    require_unchanged([mapping_of(value)])
+    return value.copy()
 
 
 def _is_frozen(value: object) -> bool:

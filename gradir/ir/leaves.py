@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import mmap
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from gradir.ir.arrays import have_equal_bytes
+from gradir.ir.arrays import have_equal_bytes, mapping_of
 from gradir.ir.emitter import Emitter
 from gradir.ir.op import Op
-from gradir.ir.tensor import Tensor
+from gradir.ir.tensor import Node, Tensor
+from gradir.ir.traversal import nested_nodes
 from gradir.ir.types import Array, TensorType, type_of_array
 
 
@@ -82,6 +84,12 @@ class Constant(Op):
         span = min(self.value.size, 1 << 16)  # the rest may not have been read from its file
         sample = self.value.flat[: span : span // 64 + 1]
         return hash((self.value.shape, sample.tobytes()))
+
+
+def mapped_files(nodes: Iterable[Node]) -> set[mmap.mmap]:
+    """Those in which the state and the constants lie, in bodies too."""
+    values = (n.op.value for n in nested_nodes(nodes) if isinstance(n.op, Constant | Variable))
+    return {mapping for mapping in map(mapping_of, values) if mapping}
 
 
 def placeholder(type: TensorType, name: str = "operand") -> Tensor:

@@ -22,6 +22,7 @@ from gradir.files import PathLike
 from gradir.ir import Array, DType
 from gradir.ir.arrays import freeze
 from gradir.ir.errors import FileError
+from gradir.ir.mapped import Version
 from gradir.onnx import limits
 from gradir.onnx.splicing import RAW_DATA, Field, Piece, fields, splice
 
@@ -45,7 +46,7 @@ _DTYPES: dict[int, DType] = {
 }
 _PACKED_BITS = {"INT4": 4, "UINT4": 4, "FLOAT4E2M1": 4, "INT2": 2, "UINT2": 2}
 _LEAST_STUB_BYTES = 1 << 14
-_files: dict[str, mapping.Version] = {}
+_files: dict[str, Version] = {}
 """The large models that have been read, by the secret location that their stubs name."""
 
 
@@ -178,7 +179,7 @@ def _read_bytes(path: Path) -> bytes:
 def _with_stubs(path: Path) -> bytes | None:
     """The file without the data of its large tensors, or None if it is not a binary model."""
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        version = mapping.Version.of(path, os.fstat(file.fileno()))
+        version = Version.of(path, os.fstat(file.fileno()))
         known = (key for key, other in _files.items() if other == version)
         location = next(known, f"#{secrets.token_hex(8)}")
         _files[location] = version

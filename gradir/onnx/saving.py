@@ -9,8 +9,9 @@ import safetensors
 from gradir.files import Content, PathLike, require_writable, write_atomically
 from gradir.ir import BFLOAT16, CPU, DTypeError, Graph, Target
 from gradir.ir.errors import FileError
+from gradir.ir.leaves import mapped_files
+from gradir.ir.mapped import require_unchanged
 from gradir.ir.traversal import nested_nodes
-from gradir.mapping import mapped_files
 from gradir.onnx import conventions
 from gradir.onnx.declarations import Declarations
 from gradir.onnx.export import export
@@ -28,8 +29,7 @@ def save(
         raise FileError(f"cannot write a model to {path}", hint="name it like model.onnx")
     require_writable(path)
     _refuse_bfloat16_convolutions(graph)
-    for file in mapped_files(graph.state.values()):
-        file.require_unchanged()
+    require_unchanged(mapped_files(graph.nodes))
     stubs = Stubs()
     model = export(graph, target, stubs=stubs).model
     contents: dict[Path, Content] = {}

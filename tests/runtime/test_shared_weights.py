@@ -19,8 +19,9 @@ from gradir.onnx.reading import read_model
 from gradir.onnx.serializing import Stubs, serialize
 from gradir.passes.fusion.nests import Commit
 from gradir.passes.lowering import committing
-from gradir.runtime import weights
-from tests.support.checks import assert_close
+from gradir.runtime import ShardedSession, evaluate, program, save_checkpoint, train, weights
+from tests.support.checks import assert_all_close, assert_close
+from tests.support.onnx_files import save_model
 
 RNG = np.random.default_rng(0)
 A, B = (RNG.normal(size=shape).astype("f") / 8 for shape in [(70, 90), (90, 65)])
@@ -67,8 +68,18 @@ def test_a_mapped_file_may_be_replaced_but_not_overwritten(tmp_path):
     assert_close(session.run({"x": X})["y"], X @ A @ B)
     graph = gr.load(path)
     session = gr.compile(graph)
+    constant = gr.Graph({"y": gr.input("x", ("n", 70)) @ gr.constant(graph.state["a"])})
+    os.chmod(tmp_path / "m.data", 0o600)
+    session.run({"x": X})
     os.truncate(tmp_path / "m.data", 0)
-    for use in (lambda: session.run({"x": X}), lambda: gr.save(graph, tmp_path / "other.onnx")):
+    for use in (
+        lambda: session.run({"x": X}),
+        lambda: session.state["a"],
+        lambda: save_checkpoint(session, tmp_path / "run.safetensors"),
+        lambda: gr.save(graph, tmp_path / "other.onnx"),
+        lambda: gr.compile(graph),
+        lambda: gr.compile(constant),
+    ):
         with pytest.raises(gr.FileError, match=r"m\.data was overwritten"):
             use()
 
@@ -80,6 +91,18 @@ def test_weights_inside_a_file_are_read_once_and_outlive_it(tmp_path):
     assert np.shares_memory(first.state["a"], second.state["a"])
     path.write_bytes(b"")
     assert_close(gr.compile(first).run({"x": X})["y"], X @ A @ B)
+
+
+def test_another_file_with_the_same_size_and_time_is_read_anew(tmp_path):
+    path, graphs = tmp_path / "m.onnx", []
+    for scale in (1, 2):
+        before = path.stat().st_ctime_ns if graphs else 0
+        save_foreign(path, scale)
+        os.utime(path, (0, 0))  # as an archive may
+        while path.stat().st_ctime_ns == before:  # the clock is coarse
+            os.utime(path, (0, 0))
+        graphs.append(gr.load(path))
+    np.testing.assert_array_equal(graphs[1].state["a"], 2 * A)
 
 
 @pytest.mark.parametrize("external", [False, True])
@@ -131,6 +154,7 @@ def test_frozen_state_is_copied_only_when_it_is_asked_for(take):
     assert graph.with_state(session.state).state["a"] is graph.state["a"]
     take(session.state)[:] = 0
     np.testing.assert_array_equal(session.state["a"], A)
+    assert type(pickle.loads(pickle.dumps(session.state))) is dict
 
 
 @pytest.mark.parametrize("kernels", ["portable", "generated"])
@@ -197,10 +221,63 @@ def test_a_borrowed_state_follows_the_lender_and_is_copied_before_it_moves_on():
             borrower._share_state(lender)
             state = lender.state
             assert_close(borrower.run({"x": X})["y"], np.tanh(X @ state["a"]) @ state["b"])
-    assert borrower.graph is model
+    assert borrower._program.graph is model
     lender.run({"x": X})
     assert_close(borrower.run({"x": X})["y"], np.tanh(X @ state["a"]) @ state["b"])
     np.testing.assert_equal(borrower.state["a"], state["a"])
+
+
+def regression(prefix=""):
+    y = gr.input("x", ("n", 70)) @ gr.parameter(f"{prefix}a", A)
+    is_high = (y > 0).astype("float32")
+    return gr.Graph({"loss": gr.mean(y**2), "high": gr.sum(y * is_high) / gr.sum(is_high)})
+
+
+def test_a_validation_session_keeps_the_weights_that_it_last_received():
+    session = gr.compile(gr.training_step(regression(), optim.SGD(1.0)))
+    validators, trained = [gr.compile(regression()) for _ in range(2)], []
+    for validator in validators:
+        train(session, {"x": X}, validation=(validator, {"x": X}), progress=False)
+        trained.append(session.state["a"])
+    np.testing.assert_equal([validator.graph.state["a"] for validator in validators], trained)
+
+
+def test_a_validation_session_of_another_model_is_refused_before_any_step():
+    session = gr.compile(gr.training_step(regression(), optim.SGD(1.0)))
+    with pytest.raises(gr.FeedError, match="shares no state with the training step"):
+        train(session, {"x": X}, validation=(gr.compile(regression("other/")), {"x": X}))
+    np.testing.assert_array_equal(session.state["a"], A)
+
+
+def test_a_count_of_predictions_is_compiled_once(monkeypatch):
+    build, built = program.build_executable, []
+    monkeypatch.setattr(program, "build_executable", lambda *x: built.append(x) or build(*x))
+    found = evaluate(gr.compile(regression()), {"x": X}, batch_size=1)["high"]
+    assert found == pytest.approx((X @ A)[X @ A > 0].mean()) and len(built) == 2
+
+
+@pytest.mark.parametrize("kernels", ["portable", "generated"])
+def test_shards_without_buffers_equal_the_whole_batch(kernels, monkeypatch):
+    monkeypatch.setattr("gradir.passes.plan._LARGE_ARENA", 1)
+    loss = gr.Graph({"loss": gr.mean(two_layers().outputs["y"] ** 2)})
+    step = gr.training_step(loss, optim.Adam(0.01, epsilon=1e-3), memory="checkpoint")
+    whole = gr.compile(step, device="cpu", kernels="portable")
+    sharded = ShardedSession(step, accumulate=3, device="cpu", kernels=kernels)
+    for _ in range(3):
+        assert_close(sharded.run({"x": X})["loss"], whole.run({"x": X})["loss"])
+    assert_all_close(sharded.state, whole.state, 1e-5)
+    (gradient,) = sharded._parts[0]._executables.values()
+    assert gradient._bindings is None
+
+
+def test_a_step_in_place_may_have_an_output_whose_size_depends_on_data(tmp_path):
+    text = """(float[9, 70] x) => (float loss, int64[2, m] places) {
+        y = MatMul(x, a) loss = ReduceSumSquare<keepdims=0>(y) r = Relu(y) places = NonZero(r) }"""
+    save_model(tmp_path / "m.onnx", text, a=A)
+    step = gr.training_step(gr.load(tmp_path / "m.onnx"), optim.Adam())
+    session = gr.compile(step, device="cpu", kernels="generated")
+    np.testing.assert_array_equal(session.run({"x": X})["places"], np.nonzero(X @ A > 0))
+    assert session._buffers.set_count == 1
 
 
 def test_scratch_memory_has_a_reader_so_that_onnxruntime_frees_it():
