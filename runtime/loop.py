@@ -223,6 +223,8 @@ class Loop:
         self.ranks.from_first(lambda: best and best.restore(self.session))
         if isinstance(self.session, ShardedSession):
             self.session.take_first_state()
+        if self.validator:
+            self.validator.session._share_state(self.session)
         value = at.history.get(goal.name, [math.nan] * at.epoch)[at.best_epoch]
         self.bar.say(f"kept the weights of epoch {at.best_epoch + 1}: {goal.name} {value:.4g}")
 

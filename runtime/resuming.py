@@ -74,6 +74,8 @@ class RunFile:
         self._weight_rules = WEIGHT_RULES
         self._initial = session.graph.state
         self._digests = Digests(self._initial)
+        self._loaded_earlier: set[str] = set()
+        """The frozen state that was loaded before the run was resumed, maybe into this session."""
         self._saved_at, self._save_took = time.monotonic(), 0.0
 
     def start(self, resume: bool) -> Position:
@@ -92,7 +94,7 @@ class RunFile:
         self._require_same_run(run)
         checkpoint.require_frozen(self._digests, self.path)
         self._run = dataclasses.replace(self._run, source=self._run.source or run["source"])
-        self._weight_rules = run["weight_rules"]
+        self._weight_rules, self._loaded_earlier = run["weight_rules"], {*run.get("loaded", ())}
         checkpoint.restore(self._session)
         return Position(**run["position"] | {"tally": Tally(**run["position"]["tally"])})
 
@@ -110,6 +112,7 @@ class RunFile:
             "weight_rules": self._weight_rules,
             "position": vars(position) | {"tally": vars(position.tally)},
             "finished": finished,
+            "loaded": sorted(self._loaded()),
         }
         frozen = {} if self._save_frozen else self.digests_of_frozen(state)
         Checkpoint(without(state, frozen), frozen, self._session._size_history, run).write(
@@ -120,8 +123,14 @@ class RunFile:
 
     def digests_of_frozen(self, state: Mapping[str, Array]) -> dict[str, str]:
         """Of the state that a new session has anyway: not of what was loaded into this one."""
-        names = [name for name in frozen_names(self._session.graph) if name in state]
-        return {k: self._digests[k] for k in names if Memory(state[k]) == Memory(self._initial[k])}
+        names, loaded = frozen_names(self._session.graph), self._loaded()
+        return {name: self._digests[name] for name in names if name in state and name not in loaded}
+
+    def _loaded(self) -> set[str]:
+        """The frozen state that has been set since the run began."""
+        graph, initial = self._session.graph, self._initial
+        new = {k for k in frozen_names(graph) if Memory(graph.state[k]) != Memory(initial[k])}
+        return new | self._loaded_earlier
 
     def _require_fit(self, checkpoint: Checkpoint) -> None:
         """An earlier release may have chosen other arrays of an imported model as parameters."""

@@ -196,3 +196,27 @@ np.testing.assert_equal(run(ShardedSession, **options)[:2], whole[:2])
     done = run_python("-c", script, cwd=tmp_path, ranks=2)
     assert done.returncode == 0, done.stderr
     assert len((tmp_path / "h.csv").read_text().splitlines()) == 4
+
+
+def parabola(dtype="float32"):
+    w = gr.parameter("w", np.ones(1, dtype))
+    return gr.Graph({"loss": gr.mean((gr.input("x", ("n", 1)) * w.astype("float32")) ** 2)})
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_the_validation_session_ends_with_the_best_weights(dtype):
+    session = gr.compile(gr.training_step(parabola(dtype), optim.SGD(0.25), loss_scale=1))
+    validator, data = gr.compile(parabola(dtype)), {"x": np.ones((2, 1))}
+    options = {"keep_best": True, "maximize": "validation_loss", "progress": False}
+    train(session, data, epochs=3, validation=(validator, data), **options)
+    assert session.state["w"] == validator.state["w"] == 0.5
+
+
+def test_a_rate_that_a_callback_set_stays_in_the_checkpoint_of_a_continued_session(tmp_path):
+    step = gr.training_step(parabola(), optim.SGD(gr.state("rate", 0.25)))
+    first, second, data = gr.compile(step), gr.compile(step), {"x": np.ones((2, 1))}
+    options = {"checkpoint": tmp_path / "run", "resume": True, "save_frozen": False}
+    train(first, data, on_epoch=lambda _: first.load_state({"rate": 0.125}), **options)
+    train(first, data, epochs=2, **options)
+    train(second, data, epochs=3, **options)
+    assert second.state["w"] == 0.5 * 0.75**2
