@@ -162,7 +162,7 @@ ACTIVATIONS = {
     "QGemm": around(
         *("com.microsoft.QGemm", MATRIX, MATRIX, *Q, *weight(3, 12, channels=(3,)), BIAS, *OUT),
         transB=1,
-        alpha=0.5,
+        alpha=6.0,  # so that the result moves by several steps
     ),
     "QGemm to floats": around(
         "com.microsoft.QGemm", MATRIX, MATRIX, *Q, *weight(4, 3), transA=1, result="numbers"
@@ -247,7 +247,7 @@ def test_quantized_activations_match_onnxruntime_and_pass_a_gradient(case):
     cotangent = gr.input("cotangent", y.shape)
     with pytest.warns(UserWarning, match=ESTIMATE):
         both = gr.Graph({"y": y, "dx": gr.gradients(y, x, cotangent)})
-    step = np.sign(normal(*feeds[source].shape) + 0.7) * np.float32(0.2)
+    step = np.sign(np.random.default_rng(0).normal(0.7, size=feeds[source].shape)).astype("f") / 5
     ahead, behind = (
         run_in_onnxruntime(model, feeds | {source: feeds[source] + s})[name] for s in (step, -step)
     )
