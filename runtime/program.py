@@ -62,7 +62,7 @@ class Program:
         try:
             graph = self.graph.with_sizes(sizes)
         except ShapeError as error:
-            given = ", ".join(f"{name} = {size}" for name, size in sizes.items())
+            given = ", ".join(f"{name} = {size}" for name, size in self._in_axis_order(sizes))
             raise FeedError(f"with {given}, {error.cause}", origin=error.origin) from None
         return specialize(graph, dict(zip(self.switches, self._positions(state), strict=True)))
 
@@ -128,6 +128,10 @@ class Program:
             warnings.warn(f"{subject}: {cause}", FallbackWarning, stacklevel=2)
         self._refused.add(dims)
         return executable
+
+    def _in_axis_order(self, sizes: Mapping[str, Dim]) -> list[tuple[str, Dim]]:
+        axes = [str(dim) for x in self.graph.inputs.values() for dim in x.shape]
+        return [(name, sizes[name]) for name in dict.fromkeys([*axes, *sizes]) if name in sizes]
 
     def _positions(self, state: StateBuffers) -> tuple[bool, ...]:
         return tuple([bool(state.current[name].read()) for name in self.switches])

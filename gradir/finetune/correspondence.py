@@ -46,6 +46,10 @@ class Correspondence:
                 self._claim_storage(name, state)
         self._trace([(y, name) for name, y in graph.outputs.items()])
 
+    def holds(self, value: str, tensor: Tensor) -> bool:
+        """Whether the file's node for `value` stays, and gives `tensor`."""
+        return self._taken.get(value) is tensor
+
     def _trace(self, pending: list[tuple[Tensor, str | None]]) -> None:
         """Each tensor comes with the name of the value in whose place it is read, if any."""
         while pending:
@@ -80,6 +84,12 @@ class Correspondence:
         node = self._nodes[position]
         for reference, is_inference in self._references_for(node):
             operands = reference.operands(node, value, tensor)
+            if source := next((k for k, x in (operands or {}).items() if x is tensor), None):
+                # The node imports as its operand, so the node before it gives the tensor.
+                if (operands := self._keep(source, tensor)) is not None:
+                    self._taken[value] = tensor
+                    self.in_inference.update([position] * is_inference)
+                return operands
             if operands is not None and self._rewire(position, operands):
                 self._taken[value], self.kept[tensor] = tensor, value
                 self.in_inference.update([position] * is_inference)

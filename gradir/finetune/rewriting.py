@@ -57,7 +57,7 @@ class Rewriting:
         inputs = self._add_inputs(appender)
         self._add_nodes(appender)
         for position, operands in found.operands.items():
-            values = {name: appender.value(x) for name, x in operands.items()}
+            values = {k: appender.value(x) for k, x in operands.items() if not found.holds(k, x)}
             editing.redirect(proto.node[position], values)
         for position in found.in_inference:
             _switch_to_inference(proto.node[position])

@@ -222,3 +222,16 @@ def test_what_cannot_be_written_is_refused(tmp_path):
         with pytest.raises(gr.GraphError, match=message):
             write_back(path, graph, out)
     assert not out.exists()
+
+
+def test_a_node_that_imports_as_its_operand_stays(tmp_path):
+    """Strided SAME padding on named sizes is saved with a Slice that never cuts anything."""
+    x = gr.input("x", ("batch", "height", "width", 2))
+    y = gr.nn.Conv2d("b", 3, 2, 3, strides=2)(gr.nn.Conv2d("a", 2, 3, 3, strides=2)(x))
+    source, tuned = tmp_path / "m.onnx", tmp_path / "tuned.onnx"
+    gr.save(gr.Graph({"y": y}), source)
+    model = gr.load(source)
+    model = model.with_state({name: 2 * value for name, value in model.state.items()})
+    gr.finetune.write_back(source, model, tuned)
+    assert list(onnx.load(tuned).graph.node) == list(onnx.load(source).graph.node)
+    np.testing.assert_equal(dict(gr.load(tuned).state), dict(model.state))

@@ -19,7 +19,7 @@ _OPS_BY_TYPES = {
         "Cast Concat ConstantOfShape Equal Expand Gather GatherElements Identity If Loop Reshape "
         "Scan ScatterElements Shape Slice Split Squeeze Transpose Unsqueeze"
     ),
-    "int8 uint8": ("Cast Gather Reshape Slice Sub"),
+    "int8 uint8": ("Cast Gather Reshape Shape Slice Sub"),
     "float int64 uint64": ("Clip"),
     "float int32 int64": ("Neg Pow ReduceMax ReduceMin ReduceSum Tile TopK Where"),
     "float bool": ("Pad"),

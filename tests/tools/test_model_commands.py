@@ -138,7 +138,8 @@ def test_a_command_reads_its_model_once_and_never_its_output(gradir, monkeypatch
     read, read_bytes = [], Path.read_bytes
     monkeypatch.setattr(Path, "read_bytes", lambda path: read.append(path) or read_bytes(path))
     gradir(command)
-    assert [path.name for path in read if path.name in ("m.onnx", "o.onnx")] == ["m.onnx"]
+    here = [path.name for path in read if path.resolve().parent == Path.cwd()]  # not the draft
+    assert [name for name in here if name in ("m.onnx", "o.onnx")] == ["m.onnx"]
 
 
 def test_loading_without_dropout_leaves_the_file_for_other_loads():
