@@ -33,7 +33,7 @@ class TimedBlocking:
         sizes, chosen = TypicalSizes(graph), []
         alike: dict[tuple[Geometry, DType], list[Node]] = defaultdict(list)
         for node in dilated:
-            alike[Geometry.of(node).map_dims(sizes.of), node.outputs[0].dtype].append(node)
+            alike[Geometry.of(node).at_typical_sizes(sizes), node.outputs[0].dtype].append(node)
         for (geometry, dtype), nodes in alike.items():
             results = [part for part in Part if part in map(result_part, nodes)]
             forms = geometry.blocked(geometry.blocking), geometry

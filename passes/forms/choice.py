@@ -189,7 +189,7 @@ def _find_trios(graph: Graph) -> list[Trio]:
         geometry, dtype = Geometry.of(nodes[0]), nodes[0].outputs[0].dtype
         results = tuple(part for part in Part if part in map(result_part, nodes))
         is_fixed = all(parts_of(node)[Part.FILTER] in fixed for node in nodes)
-        problem = Problem(geometry.map_dims(sizes.of), results, is_fixed, dtype)
+        problem = Problem(geometry.at_typical_sizes(sizes), results, is_fixed, dtype)
         trios.append(Trio(tuple(nodes), geometry, problem))
     return trios
 

@@ -10,6 +10,7 @@ from gradir.ir import Dim, Node, Shape, Tensor
 from gradir.ops.blocking import Blocking
 from gradir.ops.convolution import Conv, ConvFilterGradient, ConvInputGradient, Convolution
 from gradir.ops.window import Window
+from gradir.passes.typical import TypicalSizes
 
 
 class Part(Enum):
@@ -86,6 +87,17 @@ class Geometry:
         return Geometry(
             window, self.groups, batch, channels, filters, tuple(map(change, self.size))
         )
+
+    def at_typical_sizes(self, sizes: TypicalSizes) -> Geometry:
+        """Where those are too small for the window, as for audio, the least sizes that fit it."""
+        fixed = self.map_dims(sizes.of)
+
+        def at_least(dim: Dim, least: Dim) -> int:
+            return dim if isinstance(dim, int) else max(sizes.of(dim), int(least), 1)
+
+        axes = zip(self.size, fixed.window.extents, fixed.window.pads, strict=True)
+        size = tuple(at_least(n, extent - a - b) for n, extent, (a, b) in axes)
+        return replace(fixed, batch=at_least(self.batch, 1), size=size)
 
     @property
     def is_pointwise(self) -> bool:

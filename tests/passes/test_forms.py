@@ -130,3 +130,14 @@ def test_gradients_are_grouped_with_their_convolution_though_operands_are_shared
     graph = simplify(with_gradients(y, [x, a, b], np.random.default_rng(0)))
     groups = group_by_convolution(graph)
     assert [(len(group), len({n.origin.site for n in group})) for group in groups] == [(3, 1)] * 3
+
+
+@pytest.mark.parametrize("rate", [1, 2])
+def test_windows_may_be_longer_than_the_assumed_sizes(rate):
+    rng = np.random.default_rng(0)
+    y = gr.input("x", ("batch", 1, "samples"))
+    for shape, stride, dilation in [((4, 1, 200), 10, 1), ((4, 4, 3), 1, rate)]:
+        w = gr.parameter(f"w{stride}", rng.normal(size=shape), "float32")
+        y = Conv(Window(shape[2:], (stride,), (dilation,), ((0, 0),)), 1)(y, w)
+    graph, feeds = gr.Graph({"y": y}), {"x": rng.normal(size=(2, 1, 300)).astype("float32")}
+    assert_all_close(evaluate(gr.optimize(graph), feeds), evaluate(graph, feeds), 1e-4)
