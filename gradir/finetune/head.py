@@ -35,10 +35,12 @@ from gradir.ir import (
     upstream,
 )
 from gradir.ir.arrays import frozen_copy
+from gradir.ir.effects import value_operands
 from gradir.ir.errors import suggest
 from gradir.ir.graph import require_graph
 from gradir.ir.options import require_count
 from gradir.ops.convolution import Conv
+from gradir.ops.elementwise import Identity
 from gradir.ops.gather import Take
 from gradir.ops.quantization import before_quantization
 from gradir.ops.shape import Reshape, Transpose
@@ -63,6 +65,7 @@ def replace_head(model: Graph, classes: int, *, output: str | None = None, seed:
     biases = [x for x in addition.inputs if x not in activations] if addition else []
     weight = _new_weight(model, layer, classes, seed)
     bias = _new_bias(model, layer, classes, *biases)
+    rounded = _rounded_after(model, layer)
 
     def rebuilt(node: Node, operands: Sequence[Tensor]) -> Sequence[Tensor]:
         if node is layer.node:
@@ -75,7 +78,8 @@ def replace_head(model: Graph, classes: int, *, output: str | None = None, seed:
         try:
             if classes != layer.shape[0] and _looks_up_class(node, layer):
                 raise ShapeError(f"it looks each up in a table of {layer.shape[0]} labels")
-            return resized(node, operands)
+            results = resized(node, operands)
+            return [_unrounded(results[0], node)] if node in rounded else results
         except ShapeError as error:
             cause = f"what follows the last layer cannot take {classes} classes: {error.cause}"
             hint = "keep the model up to that layer, with gr.Graph and model.tensor"
@@ -101,6 +105,22 @@ def _looks_up_class(node: Node, layer: Layer) -> bool:
         return False
     table, index = (upstream([x], stop=[layer.x]) for x in node.inputs)
     return layer.node in index and layer.node not in table
+
+
+def _rounded_after(model: Graph, layer: Layer) -> set[Node]:
+    """The last nodes of the quantisations after the head. Their ranges suit only the old one."""
+    later = {layer.product}
+    for node in model.nodes:
+        if not later.isdisjoint(value_operands(node)):
+            later.update(node.outputs)
+    return {y.node for y in later if (x := before_quantization(y)) is not y and x in later}
+
+
+def _unrounded(y: Tensor, old: Node) -> Tensor:
+    with derived_from(dataclasses.replace(old.origin, call=_CALL)):
+        y = Identity()(before_quantization(y))
+    y.name = old.outputs[0].name
+    return y
 
 
 def _renewed(node: Node, operands: Sequence[Tensor]) -> Tensor:

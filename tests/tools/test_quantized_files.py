@@ -1,6 +1,8 @@
 """The commands on quantised files."""
 
+import json
 import warnings
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -61,3 +63,43 @@ def test_train_lowers_the_loss_and_leaves_the_codes_as_they_are(gradir, product,
             tensor.raw_data,
             tensor.dims,
         )
+
+
+def save_static_classifier():
+    """As onnxruntime's static quantiser leaves it. The scores are clipped at ±0.5."""
+    text = """g (float[n, 32] x) => (float[n, 8] y) {
+        f = DequantizeLinear(w, step, zero)  p = Gemm(x, f, bias)
+        q = QuantizeLinear(p, s, zero)  r = DequantizeLinear(q, s, zero)  e = Softmax(r)
+        a = QuantizeLinear(e, s, low)  b = DequantizeLinear(a, s, low)  c = Flatten(b)
+        d = QuantizeLinear(c, s, low)  y = DequantizeLinear(d, s, low) }"""
+    arrays = {"w": BYTES, "bias": np.linspace(-1, 1, 8), "s": 1 / 256, "low": np.uint8(0)}
+    onnx.save(make_model(text, **arrays, **STEP), "m.onnx")
+    np.savez("d.npz", x=X, labels=(labels := X[:, :3].argmax(1)))
+    return labels
+
+
+CLASSIFY = "train m.onnx -o t.onnx --data d.npz --loss cross-entropy --kernels portable"
+CLASSIFY += " --optimizer adam --history h.jsonl"
+
+
+def last_loss():
+    return json.loads(Path("h.jsonl").read_text().splitlines()[-1])["loss"]
+
+
+@pytest.mark.filterwarnings("ignore:.*straight-through")
+def test_a_quantized_softmax_is_not_applied_twice(gradir):
+    labels = save_static_classifier()
+    gradir(f"{CLASSIFY} --lr 1e-9")
+    scores = X @ ((BYTES - 128.0) * 0.003) + np.linspace(-1, 1, 8)
+    scores = np.clip(np.rint(scores * 256), -128, 127) / 256
+    expected = np.log(np.exp(scores).sum(1)) - scores[np.arange(16), labels]
+    assert last_loss() == pytest.approx(expected.mean(), rel=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:.*straight-through", "ignore:.*no longer fit")
+@pytest.mark.parametrize("classes", [3, 8])
+def test_a_new_head_is_not_clipped_to_the_old_ones_range(gradir, classes):
+    labels = save_static_classifier()
+    gradir(f"{CLASSIFY} --head {classes} --lr 0.2 --epochs 10")
+    y = run_in_onnxruntime("t.onnx", {"x": X})["y"]
+    assert last_loss() < 0.05 and y[np.arange(16), labels].min() > 0.9

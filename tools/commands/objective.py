@@ -27,6 +27,7 @@ from gradir.ir.types import normalize_axis
 from gradir.onnx.importer.stabilizing import guarded_softmax
 from gradir.ops.activation import LogSoftmax
 from gradir.ops.elementwise import Cast, Identity
+from gradir.ops.quantization import before_quantization
 from gradir.ops.shape import Reshape, Transpose
 from gradir.ops.stabilized import Stabilized
 from gradir.ops.statistics import widened
@@ -187,8 +188,8 @@ def _class_axis(y: Tensor, given: int | None) -> int:
 
 
 def _logits(y: Tensor, axis: int) -> Tensor:
-    """`y` without the softmax that it may end in, even behind ops that only rearrange it."""
-    end: Tensor = y
+    """`y` without the softmax that it may end in, even behind ops that rearrange or quantise it."""
+    end = unrounded = _without_final_rounding(y)
     place: int | None = axis
     while isinstance(end.op, Identity | Stabilized | Cast | Reshape | Transpose):
         place = None if place is None else _operand_axis(end, place)
@@ -200,7 +201,16 @@ def _logits(y: Tensor, axis: int) -> Tensor:
     if place != softmax_axis:
         hint = "give another --class-axis, or name the softmax's operand with --of"
         raise OptionError(f"{y.describe()} is a softmax, but not along axis {axis}", hint=hint)
-    return substitute_tensors([y], {end: logits})[0]
+    return substitute_tensors([unrounded], {end: logits})[0]
+
+
+def _without_final_rounding(y: Tensor) -> Tensor:
+    if (source := before_quantization(y)) is not y:
+        return _without_final_rounding(source)
+    if not isinstance(y.op, Identity | Cast | Reshape | Transpose):
+        return y
+    x = _without_final_rounding(y.inputs[0])
+    return y if x is y.inputs[0] else substitute_tensors([y], {y.inputs[0]: x})[0]
 
 
 def _operand_axis(y: Tensor, axis: int) -> int | None:
