@@ -173,6 +173,12 @@ def test_a_run_with_adapters_and_a_head_resumes(gradir):
     np.testing.assert_equal(weights_of("t.onnx"), weights_of("whole.onnx"))
 
 
+def test_a_run_does_not_resume_with_another_scale_of_its_adapters(gradir):
+    gradir(f"{CLASSIFY} --lora 2 --lora-alpha 32")
+    error = gradir.refuses(f"{CLASSIFY} --lora 2 --resume")
+    assert "is of a run with --lora 2 --lora-alpha 32" in error
+
+
 def test_a_run_stops_early_and_keeps_its_best_epoch(gradir):
     np.savez("v.npz", x=X, labels=(LABELS + 1) % 3)  # training makes this worse in the end
     gradir(

@@ -44,3 +44,10 @@ def adapted(model: Graph, args: Namespace) -> Graph:
             seed=args.seed,
         )
     return model
+
+
+def lora_flags(args: Namespace) -> str:
+    """The flags that give the adapters' rank and scale, with the default spelled out."""
+    if not args.lora:
+        return ""
+    return f"--lora {args.lora} --lora-alpha {args.lora_alpha or 2 * args.lora:g}"

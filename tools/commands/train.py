@@ -9,17 +9,20 @@ import hashlib
 import time
 import warnings
 from argparse import ArgumentParser, Namespace
+from pathlib import Path
 from typing import Any
 
 import gradir as gr
 from gradir.ir import Array, Graph
 from gradir.ir.arrays import blocks
+from gradir.ir.errors import FileError
 from gradir.onnx.conventions import WEIGHT_RULES
 from gradir.onnx.loading import ModelFile
 from gradir.ops.random import COUNTER, SEED
 from gradir.passes.pipeline import fix_sizes
 from gradir.runtime import Metric, Session, ShardedSession, train
 from gradir.runtime.batches import fixed_batch_size
+from gradir.runtime.checkpoints import Checkpoint
 from gradir.runtime.epochs import DEFAULT_BATCH_SIZE
 from gradir.runtime.ranks import Ranks
 from gradir.runtime.resuming import weight_rules
@@ -67,6 +70,8 @@ def run(args: Namespace) -> None:
 def _tune(args: Namespace, ranks: Ranks) -> None:
     checkpoint = results.checkpoint_path(args)
     rules = weight_rules(checkpoint) if args.resume else WEIGHT_RULES
+    if args.resume:
+        _require_same_adapters(checkpoint, args)
     source = ModelFile(args.model, weight_rules=rules)
     results.require_paths(source, data_paths([*args.data, *args.validation]), args)
     source = adapting.prepared(source, args)
@@ -129,12 +134,21 @@ def _train(
         checkpoint=results.checkpoint_path(args),
         checkpoint_every=args.checkpoint_every,
         resume=args.resume,
-        source=digest,
+        source=f"{digest} {adapting.lora_flags(args)}".rstrip(),
         save_frozen=False,
         **monitors,
     )
     state = session._views()
     return {name: state[name] for name in graph.updates if name in inference.variables}
+
+
+def _require_same_adapters(checkpoint: Path, args: Namespace) -> None:
+    """Their scale is no part of the state, so the checkpoint's source states it."""
+    run = Checkpoint.read(checkpoint).run if checkpoint.exists() else {}
+    before, now = run.get("source", "").partition(" ")[2], adapting.lora_flags(args)
+    if before.startswith("--lora") and before != now:
+        cause = f"{checkpoint} is of a run with {before}"
+        raise FileError(cause, hint="resume with those flags, or choose another path")
 
 
 def _digest(model: Graph) -> str:
