@@ -113,8 +113,9 @@ def _matching(layers: Sequence[Layer], targets: str | Iterable[str]) -> list[Lay
         raise OptionError(f"targets must be one or more names or globs, not {targets!r:.60}")
 
     def matches(layer: Layer, pattern: str) -> bool:
-        names = [layer.module, *layer.names]
-        is_end = layer.module.endswith((f".{pattern}", f"/{pattern}"))
+        modules = [layer.module, layer.module.removesuffix("/kernel")]  # as `nn` names weights
+        names = [*modules, *layer.names]
+        is_end = any(module.endswith((f".{pattern}", f"/{pattern}")) for module in modules)
         return is_end or pattern in names or any(fnmatchcase(name, pattern) for name in names)
 
     for pattern in patterns:

@@ -128,6 +128,13 @@ def test_adapters_of_a_float16_model_are_float32(tmp_path):
     assert op_types(model) == op_types(path)
 
 
+@pytest.mark.parametrize("target", ["first", "block/first", "*first", "block/first/kernel"])
+def test_a_layer_of_nn_is_a_target_by_its_name(target):
+    hidden = nn.Dense("block/first", 6, 6)(gr.input("x", (3, 6)))
+    model = add_lora(gr.Graph({"y": nn.Dense("firsts", 6, 6)(hidden)}), target)
+    assert {name.partition(".")[0] for name in model.parameters} == {"block/first/kernel"}
+
+
 def test_adapters_merge_after_calls_and_a_round_trip(tmp_path):
     x = gr.input("x", ("batch", 6))
     hidden = gr.tanh(nn.Dense("first", 6, 6)(x))

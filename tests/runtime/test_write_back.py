@@ -207,6 +207,20 @@ def test_gradirs_own_files(tmp_path):
     assert set(gr.load(tmp_path / "tuned.onnx").parameters) == set(gr.load(path).parameters)
 
 
+def test_gradirs_own_file_keeps_its_dropout(tmp_path):
+    hidden = nn.Dropout("drop", 0.5)(nn.Dense("first", 6, 7)(gr.input("x", (3, 6))), training=True)
+    gr.save(gr.Graph({"y": nn.Dense("last", 7, 4)(hidden)}), path := tmp_path / "model.onnx")
+    model = tuned(add_lora(replace_head(gr.load(path), 2), rank=2))
+    write_back(path, model, out := tmp_path / "tuned.onnx", class_names=["a", "b"])
+    assert {x.key: x.value for x in onnx.load(out).metadata_props}["class_names"] == '["a", "b"]'
+    assert set(gr.load(out).parameters) == set(gr.load(path).parameters)
+    found, expected = (gr.compile(g, kernels="portable") for g in (gr.load(out), model))
+    first, second = found.run(X), found.run(X)
+    assert not np.allclose(first["y"], second["y"])
+    assert_same(first, expected.run(X))
+    assert_same(second, expected.run(X))
+
+
 def test_what_cannot_be_written_is_refused(tmp_path):
     path, out = mlp(tmp_path, 11), tmp_path / "tuned.onnx"
     model = gr.load(path)

@@ -54,6 +54,11 @@ def test_inspect_gives_the_reason_for_each_guess(gradir):
     assert "inv_freq" not in rows and "--trainable" in rows
 
 
+def test_what_lora_freezes_is_not_called_a_guess(gradir):
+    out = gradir(f"{TRAIN} --optimizer sgd --lora 1").out
+    assert "guess: anchors: kept fixed" in out and "shift" not in out
+
+
 def test_train_says_what_it_guessed_and_writes_both_copies_of_a_tie(gradir):
     assert "guess: anchors: kept fixed" in gradir(f"{TRAIN} --optimizer sgd").out
     assert changed() == {"table", "val_7", "shift"}

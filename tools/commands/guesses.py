@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Container
 
+from gradir.finetune.lora import was_frozen
 from gradir.ir import Graph, Variable
 from gradir.tools.commands.printing import print_table, say
 
@@ -23,6 +24,7 @@ def print_guesses(model: Graph) -> None:
 def say_guesses(step: Graph) -> None:
     """A line for each reason. A parameter that the user has frozen is no longer a guess."""
     frozen = step.parameters.keys() - step.updates.keys()
+    frozen |= {k for k, x in step.variables.items() if was_frozen(x) and k not in step.updates}
     groups = defaultdict(list)
     for op in _guessed(step, step.variables.keys() - frozen):
         groups[_fate(op), op.guess].append(op.name)
