@@ -18,6 +18,7 @@ from gradir.finetune.layers import (
     heads,
     rearrangements,
     stored_weight,
+    weight_sides,
 )
 from gradir.finetune.resizing import resized
 from gradir.ir import (
@@ -155,7 +156,23 @@ def _find_head(model: Graph, output: str | None) -> Layer:
             f"the model has several heads, for the outputs {', '.join(map(repr, found))}",
             hint="choose one with output=",
         )
-    return next(iter(found.values()))
+    name, layer = next(iter(found.items()))
+    _refuse_later_weights(model, layer, name)
+    return layer
+
+
+def _refuse_later_weights(model: Graph, layer: Layer, output: str) -> None:
+    """A product by a computed weight is no `Layer`, so the one before it looks like the head."""
+    activations, learned = activations_of(model), {x.node for x in model.parameters.values()}
+    for node in upstream([model.outputs[output]], stop=[layer.product]):
+        weights = [node.inputs[side] for side in weight_sides(node)]
+        if any(w not in activations and not learned.isdisjoint(upstream([w])) for w in weights):
+            raise GraphError(
+                "the last layer computes its weight from its parameters, as a cosine head does, "
+                "and cannot be replaced",
+                hint="keep the model up to that layer, with gr.Graph and model.tensor",
+                origin=node.origin,
+            )
 
 
 def _new_weight(model: Graph, layer: Layer, classes: int, seed: int) -> Tensor:

@@ -260,3 +260,11 @@ def test_mistakes_are_named(tmp_path):
     nameless = gr.Graph({"y": gr.input("x", (2, 3)) @ gr.parameter("val_1", normal(3, 4))})
     with pytest.raises(gr.GraphError, match="which PyTorch module"):
         save_adapter(add_lora(nameless), tmp_path)
+
+
+def test_a_head_with_a_normalised_weight_is_not_mistaken_for_the_layer_before():
+    hidden = gr.nn.Dense("hidden", 6, 4)(gr.input("x", ("batch", 6)))
+    w = gr.parameter("classes", np.arange(20).reshape(4, 5))
+    model = gr.Graph({"y": hidden @ (w / gr.sqrt(gr.sum(w * w, 0)))})
+    with pytest.raises(gr.GraphError, match="as a cosine head does"):
+        gr.finetune.replace_head(model, 4)
