@@ -32,6 +32,8 @@ from gradir.runtime.steps import RunningStep
 from gradir.runtime.tuning import DeviceTimer
 from gradir.runtime.varying import SizeLog
 
+LEAST_UNCOPIED_BYTES = 16 << 20
+
 
 class _Loan(NamedTuple):
     """A program that reads another session's state where it lies."""
@@ -162,7 +164,11 @@ class Session:
     def _finished_state(self) -> dict[str, Array]:
         """The state without the work of a step that is still running."""
         with self._lock:
-            return CopiedOnAccess({**self.graph.state, **self._buffers.read()})
+            changed = self._buffers.read()
+            state = CopiedOnAccess({**self.graph.state, **changed})
+            frozen = sum(x.nbytes for name, x in self.graph.state.items() if name not in changed)
+            # Some libraries, such as JAX, take a dict's subclass for a single value.
+            return state if frozen >= LEAST_UNCOPIED_BYTES else dict(state)
 
     def _views(self) -> dict[str, Array]:
         """The same without copies. The arrays are read-only, and valid until the next step."""

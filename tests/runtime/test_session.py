@@ -161,3 +161,8 @@ def test_without_a_gpu_auto_is_quiet_and_cuda_is_an_error(capfd):
     assert (session.device, capfd.readouterr()) == ("cpu", ("", ""))
     with pytest.raises(gr.DeviceError, match="cannot run on cuda: "):
         gr.compile(COUNTER, device="cuda")
+
+
+def test_a_small_state_is_a_plain_dict():
+    graph = gr.Graph({"y": X * gr.parameter("w", 2.0)})
+    assert type(gr.compile(graph).state) is dict

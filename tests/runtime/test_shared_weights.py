@@ -33,6 +33,7 @@ def everything_is_large(monkeypatch):
     monkeypatch.setattr(mapping, "LEAST_MAPPED_BYTES", 1)
     monkeypatch.setattr(weights, "_LEAST_TOTAL_BYTES", 1)
     monkeypatch.setattr(committing, "LEAST_SAVING", 1)
+    monkeypatch.setattr("gradir.runtime.session.LEAST_UNCOPIED_BYTES", 1)
 
 
 def two_layers():
