@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from ctypes import POINTER, c_int64, c_void_p
 from dataclasses import dataclass
 from importlib.resources import files
@@ -44,8 +44,9 @@ class SizeTable:
         """An integer stands for itself, and -1 - n for the value in place n."""
         return dim if isinstance(dim, int) else -1 - self._places.setdefault(dim, len(self._places))
 
-    def values(self, sizes: Mapping[str, int]) -> Array:
-        return np.array([evaluate_dim(dim, sizes) for dim in self._places], INT64)
+    def values(self, sizes: Iterable[tuple[str, int]]) -> Array:
+        named = dict(sizes)
+        return np.array([evaluate_dim(dim, named) for dim in self._places], INT64)
 
 
 class _Stage(ctypes.Structure):

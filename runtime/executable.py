@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -59,8 +59,8 @@ class Executable:
         with allocating():
             self._weights = {k: weight_on(target, array) for k, array in exported.weights.items()}
         tables = (entry.table for entry in (self._entries or {}).values() if entry.table)
-        self._table, self._table_input = next(tables, None), exported.size_table or ""
-        self._table_values: dict[Hashable, Array] = {}
+        table, self._table_input = next(tables, None), exported.size_table or ""
+        self._table_values = lru_cache(_CACHED_TABLES)(table.values) if table else None
         self.swaps = has_next_state(graph)
         """Whether a step writes the next state to the spare set of buffers."""
         self._outputs = list(graph.outputs)
@@ -90,13 +90,9 @@ class Executable:
 
     def with_sizes(self, feeds: Mapping[str, Feed], sizes: Sizes) -> Mapping[str, Feed]:
         """The feeds, with the values of the formulas that a dynamic plan's kernels need."""
-        if not self._table:
+        if not self._table_values:
             return feeds
-        if sizes not in self._table_values:
-            if len(self._table_values) >= _CACHED_TABLES:
-                self._table_values.clear()
-            self._table_values[sizes] = self._table.values(dict(sizes))
-        return {**feeds, self._table_input: self._table_values[sizes]}
+        return {**feeds, self._table_input: self._table_values(sizes)}
 
     def run(self, feeds: Mapping[str, Feed], state: StateBuffers | None = None) -> dict[str, Array]:
         """Run a plan that has no next state. On the CPU, several threads may do so at once."""
